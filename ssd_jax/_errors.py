@@ -1,0 +1,24 @@
+"""The error that stands for a mistake the user can mend."""
+
+import contextlib
+from collections.abc import Iterator
+
+
+class InputError(ValueError):
+    """Bad input. The message gives the cause and the mend; commands show it with no traceback."""
+
+
+@contextlib.contextmanager
+def explained(summary: str, mend: str = "") -> Iterator[None]:
+    """Reports any failure inside as an `InputError`.
+
+    For library calls on users' files: Orbax, safetensors and tokenizers raise many kinds of
+    error, bare `Exception` among them.
+    """
+    try:
+        yield
+    except InputError:
+        raise
+    except Exception as error:
+        cause = (str(error).strip() or type(error).__name__).splitlines()[0][:200]
+        raise InputError(f"{summary}: {cause.rstrip('.')}. {mend}".strip()) from error

@@ -1,0 +1,62 @@
+"""What the trainer and the sampling loop ask of a model family."""
+
+from typing import Any, NamedTuple, Protocol
+
+from jaxtyping import Array, Float, Int, Key, PRNGKeyArray
+
+from ssd_jax.nn.weights import Weights
+
+
+class Total(NamedTuple):
+    """A mean kept as its two parts, so that it adds exactly over rows and devices."""
+
+    sum: Float[Array, ""]
+    weight: Float[Array, ""]
+
+
+class Objective(Protocol):
+    def init(self, key: PRNGKeyArray) -> Weights: ...
+
+    def loss(
+        self,
+        weights: Weights,
+        tokens: Int[Array, " row"],
+        length: Int[Array, ""],
+        key: PRNGKeyArray,
+        training: bool,
+    ) -> dict[str, Total]:
+        """One row's "loss", which is minimised, and any other figures to report.
+
+        A row of length 0 is padding, and must have weight 0.
+        """
+
+
+class Context(NamedTuple):
+    """The clean tokens before a block, aligned to the left."""
+
+    tokens: Int[Array, "batch capacity"]
+    lengths: Int[Array, " batch"]
+
+
+class Sampler(Protocol):
+    """A pytree: its arrays (weights, top-p) are traced, and its other fields are compiled in."""
+
+    @property
+    def block_size(self) -> int: ...
+
+    @property
+    def steps(self) -> int: ...
+
+    def read(self, context: Context, earlier: Any = None) -> Any:
+        """What the steps need to know of a context.
+
+        `earlier` is this method's result for the same context less its last block.
+        """
+
+    def start(self, keys: Key[Array, " batch"]) -> Any:
+        """The state of a block of pure noise."""
+
+    def step(self, memory: Any, state: Any, index: Int[Array, ""], keys: Key[Array, " batch"]) -> Any:
+        """The state after one more step, given `read`'s result. `index` counts up from 0."""
+
+    def finish(self, state: Any) -> Int[Array, "batch block"]: ...

@@ -1,0 +1,86 @@
+"""SSD-LM's denoiser: a clean context and noisy blocks in, logits of the blocks' tokens out."""
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Float, Int, PRNGKeyArray
+
+from ssd_jax._config import Config
+from ssd_jax.nn import masks
+from ssd_jax.nn.attention import Cache, write_cache
+from ssd_jax.nn.heads import MaskedLMHead
+from ssd_jax.nn.layers import project, table
+from ssd_jax.nn.transformer import Transformer
+
+
+class Denoiser(nnx.Module):
+    def __init__(self, config: Config, vocab_size: int, rngs: nnx.Rngs) -> None:
+        self.model, self.diffusion, self.vocab_size = config.model, config.diffusion, vocab_size
+        self.word_table = table(config.model, vocab_size, rngs)
+        self.simplex_table = nnx.Param(self.word_table[...].copy())
+        if config.diffusion.self_conditioning:
+            self.feedback_table = nnx.Param(jnp.zeros_like(self.word_table[...]))
+        bound = config.diffusion.time_init
+        self.time_slope, self.time_bias = (
+            nnx.Param(rngs.params.uniform((config.model.width,), minval=-bound, maxval=bound))
+            for _ in range(2)
+        )
+        self.transformer = Transformer(config.model, rngs)
+        self.head = MaskedLMHead(config.model, vocab_size, rngs)
+
+    def prefill(
+        self, context: Int[Array, " capacity"], dropout_key: PRNGKeyArray | None = None
+    ) -> Cache | None:
+        """The context's keys and values, or None where they depend on the block."""
+        if self.diffusion.context == "bidirectional":
+            return None
+        positions, mask = jnp.arange(len(context)), masks.causal(len(context))
+        return self.transformer(self.word_table[context], positions, mask, None, dropout_key)[1]
+
+    def extend(self, cache: Cache, tokens: Int[Array, " block"], start: Int[Array, ""]) -> Cache:
+        """Adds clean tokens to a cache that holds `start` of them."""
+        size, capacity = len(tokens), cache[0].keys.shape[1]
+        mask = jnp.hstack([masks.prefixes(jnp.full(size, start), capacity), masks.causal(size)])
+        _, new = self.transformer(self.word_table[tokens], start + jnp.arange(size), mask, cache)
+        return write_cache(cache, new, start)
+
+    def __call__(
+        self,
+        context: Int[Array, " capacity"],
+        cache: Cache | None,
+        starts: Int[Array, " blocks"],
+        noisy: Float[Array, "blocks block vocab"],
+        time: Float[Array, " blocks"],
+        feedback: Float[Array, "blocks block vocab"] | None = None,
+        dropout_key: PRNGKeyArray | None = None,
+    ) -> Float[Array, "blocks block vocab"]:
+        """Denoises each block given `context[:start]`. A bidirectional context takes one block.
+
+        `feedback` is an earlier prediction, as probabilities; None or zeros where there is none.
+        """
+        dtype, block_size, capacity = self.model.dtype, noisy.shape[1], len(context)
+        x = project(jax.nn.softmax(noisy), self.simplex_table[...], dtype)
+        x += time[:, None, None] * self.time_slope[None, None] + self.time_bias[None, None]
+        if feedback is not None:
+            x += project(feedback, self.feedback_table[...], dtype)
+        x = x.reshape(-1, self.model.width)
+        positions = (starts[:, None] + jnp.arange(block_size)[None, :]).ravel()
+        mask = masks.blocks_after_context(starts, block_size, capacity)
+        noisy_count = len(x)
+
+        if cache is None:
+            if self.diffusion.context == "causal":
+                context_mask = masks.causal(capacity + noisy_count)[:capacity]
+            else:
+                context_mask = jnp.tile(mask[:1], (capacity, 1))
+            x = jnp.vstack([self.word_table[context], x])
+            positions = jnp.hstack([jnp.arange(capacity), positions])
+            mask = jnp.vstack([context_mask, mask])
+
+        hidden, _ = self.transformer(x, positions, mask, cache, dropout_key)
+        return self.head(hidden[-noisy_count:], self.word_table[...]).reshape(noisy.shape)
+
+
+def abstract_denoiser(config: Config, vocab_size: int) -> Denoiser:
+    """The module with shapes in place of weights."""
+    return nnx.eval_shape(lambda: Denoiser(config, vocab_size, nnx.Rngs(0)))

@@ -1,0 +1,111 @@
+"""SSD-LM's training loss: the cross-entropy of a noised block's clean tokens."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from flax import nnx
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+
+from ssd_jax._config import Config
+from ssd_jax.families.base import Total
+from ssd_jax.families.simplex import schedule
+from ssd_jax.families.simplex.network import Denoiser, abstract_denoiser
+from ssd_jax.families.simplex.process import add_noise, one_hot, to_simplex
+from ssd_jax.nn.layers import split_key
+from ssd_jax.nn.weights import Weights, weights_of, with_weights
+
+_BANDS = 5  # the loss is also reported for each fifth of the range of corruption
+
+
+class NoisedBlocks(NamedTuple):
+    starts: Int[Array, " blocks"]
+    targets: Int[Array, "blocks block"]
+    t: Int[Array, " blocks"]
+    noisy: Float[Array, "blocks block vocab"]
+    fed_back: Bool[Array, " blocks"]
+
+
+class SimplexObjective:
+    def __init__(self, config: Config, vocab_size: int) -> None:
+        self.config, self.diffusion, self.vocab_size = config, config.diffusion, vocab_size
+        self.template = abstract_denoiser(config, vocab_size)
+        self.levels = schedule.levels(self.diffusion.timesteps, self.diffusion.placement, vocab_size)
+        self.longest_context = config.model.max_length - self.diffusion.block_size
+        blocks_in_row = -(-self.longest_context // self.diffusion.block_size)
+        self.blocks = blocks_in_row if self.diffusion.all_blocks else 1
+
+    def init(self, key: PRNGKeyArray) -> Weights:
+        return weights_of(Denoiser(self.config, self.vocab_size, nnx.Rngs(key)))
+
+    def loss(
+        self,
+        weights: Weights,
+        tokens: Int[Array, " row"],
+        length: Int[Array, ""],
+        key: PRNGKeyArray,
+        training: bool,
+    ) -> dict[str, Total]:
+        noise_key, dropout_key = jax.random.split(key)
+        possible_starts = jnp.clip(length - 1, 0, self.longest_context)
+        blocks = self.draw_blocks(tokens, possible_starts, noise_key)
+        network = with_weights(self.template, weights)
+        logits = self.predict(network, tokens, blocks, dropout_key if training else None)
+        losses = optax.softmax_cross_entropy_with_integer_labels(logits, blocks.targets).mean(-1)
+
+        # Short and long rows give equally many blocks. This makes each start count the same.
+        weight = jnp.full(self.blocks, possible_starts / self.longest_context)
+        totals = {"loss": Total(losses @ weight, weight.sum())}
+        corruption = jnp.asarray(self.levels.corruption)[blocks.t]
+        bands = jnp.minimum((corruption * _BANDS).astype(int), _BANDS - 1)
+        for band in range(_BANDS):
+            name = f"loss_noise_{100 * band // _BANDS}_{100 * (band + 1) // _BANDS}"
+            share = jnp.where(bands == band, weight, 0)
+            totals[name] = Total(losses @ share, share.sum())
+        return totals
+
+    def draw_blocks(
+        self, tokens: Int[Array, " row"], possible_starts: Int[Array, ""], key: PRNGKeyArray
+    ) -> NoisedBlocks:
+        """Blocks on a randomly shifted grid, each with its own time and noise.
+
+        The grid wraps round at the end of the text, so no block is spent on padding, and each
+        block's start is uniform on 1..`possible_starts`.
+        """
+        shift_key, time_key, noise_key, feedback_key = jax.random.split(key, 4)
+        size, scale = self.diffusion.block_size, self.diffusion.simplex_scale
+        period = jnp.maximum(possible_starts, 1)
+        shift = jax.random.randint(shift_key, (), 0, period)
+        starts = 1 + (shift + size * jnp.arange(self.blocks)) % period
+        targets = tokens[starts[:, None] + jnp.arange(size)[None, :]]
+
+        t = jax.random.randint(time_key, (self.blocks,), 1, self.diffusion.timesteps + 1)
+        clean = to_simplex(one_hot(targets, self.vocab_size), scale)
+        unit_noise = jax.random.normal(noise_key, clean.shape)
+        noisy = add_noise(clean, unit_noise, t[:, None, None], self.levels, scale)
+
+        # The first half get feedback; a coin decides for the middle one of an odd number.
+        fed_back = jnp.arange(self.blocks) + jax.random.uniform(feedback_key) < self.blocks / 2
+        return NoisedBlocks(starts, targets, t, noisy, fed_back)
+
+    def predict(
+        self,
+        network: Denoiser,
+        tokens: Int[Array, " row"],
+        blocks: NoisedBlocks,
+        dropout_key: PRNGKeyArray | None = None,
+    ) -> Float[Array, "blocks block vocab"]:
+        """Logits for all the blocks, which share one encoding of the clean row."""
+        context_key, block_key = split_key(dropout_key, 2)
+        context = tokens[: self.longest_context]
+        cache = network.prefill(context, context_key)
+        time = jnp.asarray(self.levels.time)[blocks.t]
+
+        feedback = None
+        if self.diffusion.self_conditioning:
+            half = (self.blocks + 1) // 2
+            first = network(context, cache, blocks.starts[:half], blocks.noisy[:half], time[:half])
+            feedback = jnp.zeros_like(blocks.noisy).at[:half].set(jax.nn.softmax(first))
+            feedback = jax.lax.stop_gradient(jnp.where(blocks.fed_back[:, None, None], feedback, 0))
+        return network(context, cache, blocks.starts, blocks.noisy, time, feedback, block_key)

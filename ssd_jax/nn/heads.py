@@ -1,0 +1,24 @@
+"""Layers that turn hidden states into predictions."""
+
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Float
+
+from ssd_jax._config import ModelConfig
+from ssd_jax.nn.layers import ACTIVATIONS, layer_norm, linear, project
+
+
+class MaskedLMHead(nnx.Module):
+    """RoBERTa's head. The word table is an argument, so that the tied weight is stored once."""
+
+    def __init__(self, config: ModelConfig, vocab_size: int, rngs: nnx.Rngs) -> None:
+        self.config = config
+        self.dense = linear(config, config.width, config.width, rngs)
+        self.norm = layer_norm(config, rngs)
+        self.bias = nnx.Param(jnp.zeros(vocab_size))
+
+    def __call__(
+        self, hidden: Float[Array, "length width"], word_table: Float[Array, "vocab width"]
+    ) -> Float[Array, "length vocab"]:
+        hidden = self.norm(ACTIVATIONS[self.config.activation](self.dense(hidden)))
+        return project(hidden, word_table.T, self.config.dtype) + self.bias[None]

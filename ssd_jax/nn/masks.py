@@ -1,0 +1,21 @@
+"""Attention masks. Entry [i, j] says whether token i may read token j."""
+
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Int
+
+
+def causal(length: int) -> Bool[Array, "length length"]:
+    return jnp.tri(length, dtype=bool)
+
+
+def prefixes(lengths: Int[Array, " queries"], capacity: int) -> Bool[Array, "queries capacity"]:
+    """Each query reads that many of the first tokens."""
+    return jnp.arange(capacity)[None, :] < lengths[:, None]
+
+
+def blocks_after_context(
+    starts: Int[Array, " blocks"], block_size: int, capacity: int
+) -> Bool[Array, "blocks*block capacity+blocks*block"]:
+    """Each block reads the context before its start, and the whole of itself."""
+    owner = jnp.repeat(jnp.arange(len(starts)), block_size)
+    return jnp.hstack([prefixes(starts[owner], capacity), owner[:, None] == owner[None, :]])

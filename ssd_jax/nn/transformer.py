@@ -1,0 +1,81 @@
+"""The backbone: embeddings and a mask in, hidden states out.
+
+Like every module here it takes one sequence, and `jax.vmap` makes batches of it. Each sequence
+can then have its own dropout key, so results don't depend on how a batch is split.
+"""
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+
+from ssd_jax._config import ModelConfig
+from ssd_jax.nn.attention import Attention, Cache, KeyValues
+from ssd_jax.nn.layers import ACTIVATIONS, dropout, layer_norm, linear, split_key, table
+
+
+class Layer(nnx.Module):
+    def __init__(self, config: ModelConfig, rngs: nnx.Rngs) -> None:
+        self.config = config
+        self.attention = Attention(config, rngs)
+        self.attention_norm = layer_norm(config, rngs)
+        self.expand = linear(config, config.width, config.mlp_width, rngs)
+        self.contract = linear(config, config.mlp_width, config.width, rngs)
+        self.mlp_norm = layer_norm(config, rngs)
+
+    def __call__(
+        self,
+        x: Float[Array, "length width"],
+        positions: Int[Array, " length"],
+        mask: Bool[Array, "length cached+length"],
+        cached: KeyValues | None,
+        dropout_key: PRNGKeyArray | None,
+    ) -> tuple[Float[Array, "length width"], KeyValues]:
+        rate, pre_norm = self.config.dropout, self.config.norm == "pre"
+        weights_key, attention_key, mlp_key = split_key(dropout_key, 3)
+
+        branch = self.attention_norm(x) if pre_norm else x
+        branch, own = self.attention(branch, positions, mask, cached, weights_key)
+        x = x + dropout(branch, rate, attention_key)
+        x = x if pre_norm else self.attention_norm(x)
+
+        branch = self.mlp_norm(x) if pre_norm else x
+        branch = self.contract(ACTIVATIONS[self.config.activation](self.expand(branch)))
+        x = x + dropout(branch, rate, mlp_key)
+        return x if pre_norm else self.mlp_norm(x), own
+
+
+class Transformer(nnx.Module):
+    def __init__(self, config: ModelConfig, rngs: nnx.Rngs) -> None:
+        self.config = config
+        if config.positions == "learned":
+            self.position_table = table(config, config.max_length, rngs)
+        if config.norm == "post":
+            self.token_type = nnx.Param(jnp.zeros((1, config.width)))
+        self.layers = nnx.List([Layer(config, rngs) for _ in range(config.layers)])
+        self.norm = layer_norm(config, rngs)  # before post-norm layers, after pre-norm ones
+
+    def __call__(
+        self,
+        embeddings: Float[Array, "length width"],
+        positions: Int[Array, " length"],
+        mask: Bool[Array, "length cached+length"],
+        cache: Cache | None = None,
+        dropout_key: PRNGKeyArray | None = None,
+    ) -> tuple[Float[Array, "length width"], Cache]:
+        """Returns the hidden states, and the keys and values of these tokens alone."""
+        config = self.config
+        embedding_key, *layer_keys = split_key(dropout_key, config.layers + 1)
+        x = embeddings
+        if config.positions == "learned":
+            x = x + self.position_table[positions]
+        if config.norm == "post":
+            x = self.norm(x + self.token_type[...])
+        x = dropout(x, config.dropout, embedding_key)
+
+        run = jax.checkpoint(Layer.__call__) if config.remat else Layer.__call__
+        written = []
+        for index, (layer, key) in enumerate(zip(self.layers, layer_keys, strict=True)):
+            x, own = run(layer, x, positions, mask, cache[index] if cache else None, key)
+            written.append(own)
+        return self.norm(x) if config.norm == "pre" else x, tuple(written)

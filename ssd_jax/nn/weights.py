@@ -1,0 +1,39 @@
+"""Modules as flat dictionaries of named arrays, which optimizers and files work with."""
+
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+from flax import nnx
+
+from ssd_jax._errors import InputError
+
+Weights = dict[str, Any]  # "transformer.layers.0.expand.kernel" -> array
+Module = TypeVar("Module", bound=nnx.Module)
+
+
+def _name(path: tuple[Any, ...]) -> str:
+    return ".".join(map(str, path))
+
+
+def weights_of(module: nnx.Module) -> Weights:
+    return {_name(path): leaf.get_value() for path, leaf in nnx.to_flat_state(nnx.state(module))}
+
+
+def with_weights(template: Module, weights: Mapping[str, Any]) -> Module:
+    """A module like `template`, which may be abstract, that holds `weights`."""
+    graph, state = nnx.split(template)
+    filled = nnx.map_state(lambda path, leaf: leaf.replace(weights[_name(path)]), state)
+    return nnx.merge(graph, filled)
+
+
+def check_shapes(found: Mapping[str, Any], expected: Mapping[str, Any], source: str) -> None:
+    for name in sorted({*found, *expected}):
+        if name not in found:
+            raise InputError(f"{source} lacks the tensor {name}.")
+        if name not in expected:
+            raise InputError(f"{source} has a tensor {name} that the config has no place for.")
+        if found[name].shape != expected[name].shape:
+            raise InputError(
+                f"{source} has {name} with shape {found[name].shape}, "
+                f"where the config and tokenizer need {expected[name].shape}."
+            )

@@ -1,0 +1,90 @@
+"""Samples text from a model. With no prompt, it is unconditional."""
+
+import dataclasses
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import ssd_jax
+from ssd_jax import _cli
+from ssd_jax._config import SampleConfig
+from ssd_jax._config_files import parse_value
+from ssd_jax.data.files import Record, check_size, read_records
+
+_SETTINGS = dataclasses.fields(SampleConfig)
+
+
+def _parser() -> _cli.Parser:
+    parser = _cli.Parser("sample", __doc__)
+    add = parser.add_argument
+    add("--model", default="demo", help="a run directory, an exported folder, or demo (default)")
+    source = parser.add_mutually_exclusive_group()
+    source.add_argument("--prompt", action="append", help="text to continue; may be repeated")
+    source.add_argument(
+        "--prompts",
+        type=Path,
+        help="a file: a prompt to a line, or .jsonl, .csv or .tsv with prompt or context_string",
+    )
+    add("--output", type=Path, help="write JSON Lines here, in place of printing")
+    add("--overwrite", action="store_true", help="replace --output if it exists")
+    add("--num_samples", type=int, default=1, help="for each prompt (default: 1)")
+    add("--seed", type=int, default=0, help="(default: 0)")
+    add("--batch_size", type=int, default=16, help="rows at a time, over all devices (default: 16)")
+    settings = parser.add_argument_group("settings that default to the model's own")
+    for field in _SETTINGS:
+        allowed = field.metadata["rule"][1] or "true or false"
+        settings.add_argument(
+            f"--{field.name}",
+            type=lambda text, kind=field.type: parse_value(text, kind),
+            help=f"{field.metadata['meaning']} ({allowed})",
+        )
+    return parser
+
+
+def _read_prompts(path: Path) -> list[Record]:
+    if not path.exists():
+        raise ssd_jax.InputError(f"There is no file {path}. For one prompt, use --prompt.")
+    check_size([path])
+    records = list(read_records(path, ["prompt", "context_string"]))
+    if not records:
+        raise ssd_jax.InputError(f"{path} has a header but no prompts.")
+    return records
+
+
+def _row(sample: "ssd_jax.Sample", carried: dict[str, Any]) -> dict[str, Any]:
+    row = dataclasses.asdict(sample)
+    for name, value in carried.items():
+        key = name
+        while key in row or (key != name and key in carried):
+            key = f"input_{key}"
+        row[key] = value
+    return row
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    args = _parser().parse_args(argv)
+    if args.output and args.output.exists() and not args.overwrite:
+        raise ssd_jax.InputError(f"{args.output} exists. Give another name, or add --overwrite.")
+    if args.prompts:
+        records = _read_prompts(args.prompts)
+    else:
+        records = [Record(text, {}) for text in args.prompt or [""]]
+
+    settings = {field.name: getattr(args, field.name) for field in _SETTINGS}
+    samples = ssd_jax.load(args.model)._stream(
+        [record.text for record in records], settings, args.num_samples, args.seed, args.batch_size
+    )
+    if not args.output:
+        for sample in samples:
+            print(_cli.printable(sample.prompt + sample.text), flush=True)
+        return
+    args.output.parent.mkdir(parents=True, exist_ok=True)
+    with args.output.open("w", encoding="utf-8", errors="backslashreplace", buffering=1) as file:
+        for number, sample in enumerate(samples):
+            row = _row(sample, records[number // args.num_samples].other_fields)
+            file.write(json.dumps(row, ensure_ascii=False) + "\n")
+
+
+if __name__ == "__main__":
+    _cli.run(main)

@@ -1,0 +1,1 @@
+"""The compiled sampling loops, and the batching of prompts for them."""

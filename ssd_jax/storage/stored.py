@@ -1,0 +1,52 @@
+"""What a checkpoint and an exported model have in common."""
+
+import json
+import zlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ssd_jax._config import Config
+from ssd_jax._errors import InputError
+from ssd_jax.data.tokenizer import Tokenizer
+
+FORMAT_VERSION = 1
+FAMILY = "ssd-lm"
+
+
+class StoredModel(NamedTuple):
+    config: Config
+    tokenizer: Tokenizer
+    weights: dict[str, Any]
+
+
+def header() -> dict[str, Any]:
+    return {"format_version": FORMAT_VERSION, "family": FAMILY}
+
+
+def check_header(about: Mapping[str, Any], source: Path) -> None:
+    found = {name: about[name] for name in header()}
+    if found != header():
+        raise InputError(
+            f"{source} is stored as {json.dumps(found)}, and this ssd_jax reads "
+            f"{json.dumps(header())}. Upgrade ssd_jax."
+        )
+
+
+def checksum(arrays: Mapping[str, Any]) -> int:
+    """Catches changed bytes, which neither safetensors nor Orbax promises to."""
+    crc = 0
+    for name in sorted(arrays):
+        crc = zlib.crc32(np.asarray(arrays[name]).tobytes(), crc)
+    return crc
+
+
+def check_intact(arrays: Mapping[str, Any], expected: int) -> None:
+    if checksum(arrays) != expected:
+        raise ValueError("its tensors don't match their checksum")
+
+
+def all_finite(arrays: Mapping[str, Any]) -> bool:
+    return all(np.isfinite(array).all() for array in arrays.values())

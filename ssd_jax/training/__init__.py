@@ -1,0 +1,1 @@
+"""The trainer: a pure step, and the loop round it."""

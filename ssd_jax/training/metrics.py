@@ -1,0 +1,76 @@
+"""Where a run reports: `metrics.jsonl`, TensorBoard, and a progress bar."""
+
+import json
+import logging
+from pathlib import Path
+from typing import Any, Self
+
+from rich import progress
+from rich.console import Console
+from tensorboardX import SummaryWriter
+
+from ssd_jax._errors import explained
+from ssd_jax.storage.run import RunDirectory, replace_text
+
+log = logging.getLogger(__name__)
+
+
+def _forget_after(path: Path, step: int) -> None:
+    """Drops the rows of steps that are about to be run again, and any half-written last one."""
+    if path.exists():
+        with explained(f"{path} is damaged", "Move it away to resume."):
+            lines = path.read_text(encoding="utf-8").split("\n")[:-1]
+            kept = [line + "\n" for line in lines if line and json.loads(line)["step"] <= step]
+        replace_text(path, "".join(kept))
+
+
+class Reporter:
+    def __init__(self, run: RunDirectory, first_step: int, last_step: int) -> None:
+        _forget_after(run.metrics, first_step)
+        self._path, self._last_step = run.metrics, last_step
+        self._board = SummaryWriter(str(run.tensorboard.resolve()), purge_step=first_step + 1)
+        console = Console(stderr=True)
+        self._bar = progress.Progress(
+            progress.BarColumn(),
+            progress.MofNCompleteColumn(),
+            progress.TimeElapsedColumn(),
+            progress.TimeRemainingColumn(),
+            progress.TextColumn("left"),
+            console=console,
+            disable=not console.is_terminal,
+            transient=True,
+            redirect_stdout=False,
+            speed_estimate_period=300,
+        )
+        self._task = self._bar.add_task("", total=last_step, completed=first_step)
+
+    def __enter__(self) -> Self:
+        self._bar.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._bar.stop()
+        self._board.close()
+
+    def advance(self) -> None:
+        self._bar.advance(self._task)
+
+    def write(self, row: dict[str, Any]) -> None:
+        with self._path.open("a", encoding="utf-8") as file:
+            file.write(json.dumps(row) + "\n")
+        step = row["step"]
+        for name, value in row.items():
+            if name == "samples":
+                # Indented, because TensorBoard would read the text as Markdown.
+                lines = "\n".join(value).splitlines()
+                self._board.add_text(name, "\n".join(f"    {line}" for line in lines), step)
+            elif name != "step":
+                self._board.add_scalar(name, value, step)
+        self._board.flush()
+
+        held_out = f"  held-out {row['held_out/loss']:.3f}" if "held_out/loss" in row else ""
+        minutes, seconds = divmod(round((self._last_step - step) / row["steps_per_second"]), 60)
+        log.info(
+            f"step {step}/{self._last_step}  loss {row['loss']:.3f}{held_out}  "
+            f"{row['tokens_per_second']:,.0f} tokens/s  {minutes}:{seconds:02} left"
+        )
