@@ -14,6 +14,8 @@ def get_config() -> ConfigDict:
     config.data.column = "ref"
     config.tokenizer.update(kind="bpe", vocab_size=1024, tidy_spaces=True)
     config.model.update(layers=4, width=192, heads=6, mlp_width=576, max_length=48)
-    config.train.update(steps=6000, batch_size=64, log_every=100, checkpoint_every=250)
+    config.optimizer.update(learning_rate=6e-3, weight_decay=0.05)
+    # On a CPU, four pieces of 16 rows run about a fifth faster than one of 64.
+    config.train.update(steps=4500, batch_size=64, accumulation=4, log_every=100)
     config.sample.update(steps=64, max_new_tokens=80)
     return config

@@ -115,11 +115,14 @@ class LanguageModel:
                 f"not {context.shape}, {noisy.shape} and {times.shape}."
             )
         if not 0 < context.shape[1] <= window - noisy.shape[1]:
-            raise InputError(f"The context can't be empty, and with the block must fit in {window}.")
+            raise InputError(
+                f"The context can't be empty, and with the block must fit in {window}."
+            )
         # JAX would clamp an id that is out of range, without a word.
-        if not isinstance(context, jax.core.Tracer) and not np.isin(
-            context, np.arange(self.vocab_size)
-        ).all():
+        if (
+            not isinstance(context, jax.core.Tracer)
+            and not np.isin(context, np.arange(self.vocab_size)).all()
+        ):
             raise InputError(f"Token ids must be from 0 to {self.vocab_size - 1}.")
         memory = Memory(Context(context, jnp.full(rows, context.shape[1])), cache=None)
         return denoise(self._network, memory, noisy, times)

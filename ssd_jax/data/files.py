@@ -122,7 +122,9 @@ def _table(path: Path, content: str, columns: Sequence[str]) -> Iterator[Record]
 
 def _rows(path: Path, content: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:
     """The rows that aren't blank, each with the line that it starts on."""
-    reader = csv.reader(io.StringIO(content), delimiter=delimiter, skipinitialspace=True, strict=True)
+    reader = csv.reader(
+        io.StringIO(content), delimiter=delimiter, skipinitialspace=True, strict=True
+    )
     line = 1
     try:
         for cells in reader:

@@ -30,7 +30,9 @@ def read_documents(config: DataConfig) -> list[str]:
     check_size(paths)
     documents = []
     for path in paths:
-        texts = [record.text.strip() for record in read_records(path, [config.column], config.text_unit)]
+        texts = [
+            record.text.strip() for record in read_records(path, [config.column], config.text_unit)
+        ]
         if not any(texts):
             raise InputError(f"{path} has no text in the column {config.column!r}.")
         if not all(texts):

@@ -30,7 +30,9 @@ class Tokenizer:
         try:
             encodings = self._backend.encode_batch_fast(list(texts), add_special_tokens=False)
         except TypeError:
-            raise InputError("A text holds half of a surrogate pair, so it isn't Unicode.") from None
+            raise InputError(
+                "A text holds half of a surrogate pair, so it isn't Unicode."
+            ) from None
         return [encoding.ids for encoding in encodings]
 
     def decode(self, ids: Sequence[int]) -> str:
@@ -44,7 +46,9 @@ def build_tokenizer(config: TokenizerConfig, documents: Sequence[str]) -> Tokeni
 def from_hub(name: str) -> Tokenizer:
     import transformers  # takes seconds
 
-    with explained(f"Can't load the tokenizer {name}", "Give a Hub id, or a folder with its files."):
+    with explained(
+        f"Can't load the tokenizer {name}", "Give a Hub id, or a folder with its files."
+    ):
         loaded = transformers.AutoTokenizer.from_pretrained(
             str(Path(name).expanduser()) if name.startswith("~") else name, trust_remote_code=False
         )

@@ -56,7 +56,9 @@ class Sampler(Protocol):
     def start(self, keys: Key[Array, " batch"]) -> Any:
         """The state of a block of pure noise."""
 
-    def step(self, memory: Any, state: Any, index: Int[Array, ""], keys: Key[Array, " batch"]) -> Any:
+    def step(
+        self, memory: Any, state: Any, index: Int[Array, ""], keys: Key[Array, " batch"]
+    ) -> Any:
         """The state after one more step, given `read`'s result. `index` counts up from 0."""
 
     def finish(self, state: Any) -> Int[Array, "batch block"]: ...

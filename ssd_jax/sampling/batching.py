@@ -28,7 +28,9 @@ def _compiled(max_blocks: int) -> Callable[..., Any]:
     return parallel.map_rows(functools.partial(sample_rows, max_blocks))
 
 
-def _rows(jobs: Sequence[tuple[int, int]], prompts: Sequence[list[int]], shape: tuple[int, int]) -> Rows:
+def _rows(
+    jobs: Sequence[tuple[int, int]], prompts: Sequence[list[int]], shape: tuple[int, int]
+) -> Rows:
     tokens = np.zeros(shape, np.int32)
     lengths, prompt_index, sample_index = np.zeros((3, shape[0]), np.int32)
     for row, (prompt, sample) in enumerate(jobs):
@@ -59,7 +61,9 @@ def continue_prompts(
 
     for first in range(0, len(jobs), row_count):
         batch = jobs[first : first + row_count]
-        needed = max(len(prompts[prompt]) for prompt, _ in batch) + (blocks - 1) * sampler.block_size
+        needed = (
+            max(len(prompts[prompt]) for prompt, _ in batch) + (blocks - 1) * sampler.block_size
+        )
         capacity = min(max(_bucket(needed), _SMALLEST_CAPACITY), longest_context)
         written = run(shared, _rows(batch, prompts, (row_count, capacity)))
         for tokens in written[: len(batch), :max_new_tokens].tolist():

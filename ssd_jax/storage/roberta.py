@@ -79,10 +79,14 @@ def read_roberta(model: ModelConfig) -> dict[str, np.ndarray]:
             "norm": "post",
             "positions": "learned",
         }
-        wrong = [f"model.{key}={value}" for key, value in needed.items() if getattr(model, key) != value]
+        wrong = [
+            f"model.{key}={value}" for key, value in needed.items() if getattr(model, key) != value
+        ]
         if wrong:
             raise InputError(f"To start from {name}, set {', '.join(wrong)}.")
-        return convert_roberta(safetensors.numpy.load_file(_fetch(name, "model.safetensors")), model)
+        return convert_roberta(
+            safetensors.numpy.load_file(_fetch(name, "model.safetensors")), model
+        )
 
 
 def _fetch(name: str, file: str) -> Path:

@@ -145,7 +145,11 @@ class _Trainer:
         row: dict[str, Any] = {}
         if self.held_out:
             totals = jax.device_get(self.score(state.sampling_weights, self.held_out))
-            row = {f"held_out/{name}": float(x.sum / x.weight) for name, x in totals.items() if x.weight}
+            row = {
+                f"held_out/{name}": float(x.sum / x.weight)
+                for name, x in totals.items()
+                if x.weight
+            }
             self._check_finite(row, step)
         if self.config.train.eval_samples:
             self._check_finite(state.sampling_weights, step)

@@ -67,7 +67,9 @@ class Stepper:
 
         return _sum_over_pieces(gradients, pieces)
 
-    def apply_gradients(self, state: TrainState, summed: Gradients) -> tuple[TrainState, StepReport]:
+    def apply_gradients(
+        self, state: TrainState, summed: Gradients
+    ) -> tuple[TrainState, StepReport]:
         gradients = jax.tree.map(lambda x: x / summed.loss.weight, summed.of_sum)
         updates, optimizer = self.optimizer.update(gradients, state.optimizer, state.weights)
         weights: Any = optax.apply_updates(state.weights, updates)

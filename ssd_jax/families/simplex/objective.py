@@ -31,7 +31,9 @@ class SimplexObjective:
     def __init__(self, config: Config, vocab_size: int) -> None:
         self.config, self.diffusion, self.vocab_size = config, config.diffusion, vocab_size
         self.template = abstract_denoiser(config, vocab_size)
-        self.levels = schedule.levels(self.diffusion.timesteps, self.diffusion.placement, vocab_size)
+        self.levels = schedule.levels(
+            self.diffusion.timesteps, self.diffusion.placement, vocab_size
+        )
         self.longest_context = config.model.max_length - self.diffusion.block_size
         blocks_in_row = -(-self.longest_context // self.diffusion.block_size)
         self.blocks = blocks_in_row if self.diffusion.all_blocks else 1
