@@ -33,7 +33,7 @@ def printable(text: str) -> str:
 
 class _Handler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        # sys.stderr is looked up each time, because the progress bar swaps it to print above itself.
+        # sys.stderr is looked up each time, since the progress bar swaps it to print above itself.
         prefix = "warning: " if record.levelno >= logging.WARNING else ""
         print(prefix + printable(record.getMessage()), file=sys.stderr)
 

@@ -219,7 +219,7 @@ def check_config(values: Mapping[str, Any]) -> Config:
         "tokenizer.kind=hub and tokenizer.name go together: set both or neither.": (
             (tokenizer.kind == "hub") != bool(tokenizer.name)
         ),
-        "model.init_from needs that model's tokenizer: set tokenizer.kind=hub and tokenizer.name.": (
+        "model.init_from needs its own tokenizer: set tokenizer.kind=hub and tokenizer.name.": (
             model.init_from and tokenizer.kind != "hub"
         ),
         "tokenizer.vocab_size must be at least 258 for bpe: 256 bytes and 2 special tokens.": (

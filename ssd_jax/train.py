@@ -20,7 +20,8 @@ def _parser() -> _cli.Parser:
     )
     parser.add_argument("--workdir", help="where the run is kept (default: runs/CONFIG)")
     parser.epilog = "overrides, with the defaults that a config file starts from:\n" + "\n".join(
-        f"  {_OVERRIDE}{section.name}.{field.name}={field.default}\n      {field.metadata['meaning']}"
+        f"  {_OVERRIDE}{section.name}.{field.name}={field.default}\n"
+        f"      {field.metadata['meaning']}"
         for section in dataclasses.fields(Config)
         for field in dataclasses.fields(getattr(Config, section.name))
     )

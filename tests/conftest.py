@@ -1,0 +1,41 @@
+import os
+import shutil
+import tempfile
+
+import pytest
+
+# Before JAX is imported. Subprocesses inherit these.
+os.environ["JAX_DEFAULT_MATMUL_PRECISION"] = "highest"
+os.environ["JAX_NUMPY_RANK_PROMOTION"] = "raise"
+os.environ["HF_HUB_OFFLINE"] = "1"
+# The models here are tiny, so compiling is nearly all of the time.
+os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.3"
+
+
+@pytest.fixture(scope="session", autouse=True)
+def compilation_cache():
+    """Lets runs of the same tiny config share their compiled steps."""
+    import jax
+
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ["JAX_COMPILATION_CACHE_DIR"] = folder
+        jax.config.update("jax_compilation_cache_dir", folder)
+        yield
+
+
+@pytest.fixture(scope="session")
+def finished_run(tmp_path_factory):
+    """The work directory of `helpers.run_config()`. Read-only: `run` is a copy to change."""
+    from helpers import run_config
+
+    import ssd_jax
+
+    workdir = tmp_path_factory.mktemp("finished") / "run"
+    ssd_jax.fit(run_config(), workdir)
+    return workdir
+
+
+@pytest.fixture
+def run(finished_run, tmp_path):
+    return shutil.copytree(finished_run, tmp_path / "run")

@@ -1,0 +1,106 @@
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+
+import ssd_jax
+from ssd_jax._config import TokenizerConfig, check_config
+from ssd_jax.data.tokenizer import build_tokenizer
+from ssd_jax.families.simplex.network import abstract_denoiser
+from ssd_jax.nn.weights import weights_of, with_weights
+from ssd_jax.storage.stored import StoredModel
+
+TESTS = Path(__file__).parent
+REFERENCE = TESTS / "reference"
+WORDS = "a b c d e f g h i j k l m n o p q"
+VOCAB = 20  # those words, and three special tokens
+
+PUBLISHED = {
+    "model": {"norm": "post", "positions": "learned", "activation": "gelu"},
+    "diffusion": {
+        "context": "bidirectional",
+        "all_blocks": False,
+        "placement": "uniform",
+        "self_conditioning": False,
+    },
+}
+
+
+def merged(*configs):
+    result = {}
+    for config in configs:
+        for section, fields in config.items():
+            result[section] = result.get(section, {}) | fields
+    return result
+
+
+def tiny_values(*changes, **sections):
+    tiny = {
+        "model": {"layers": 2, "width": 16, "heads": 2, "mlp_width": 24, "max_length": 20},
+        "diffusion": {"block_size": 4},
+        "sample": {"steps": 3, "max_new_tokens": 8},
+    }
+    return merged(tiny, *changes, sections)
+
+
+def tiny_config(*changes, **sections):
+    return check_config(tiny_values(*changes, **sections))
+
+
+def run_config(**sections):
+    """A run of a few seconds, with everything on that uses randomness or keeps state."""
+    run = {
+        "data": {"toy_documents": 200, "validation_fraction": 0.05},
+        "tokenizer": {"kind": "word"},
+        "model": {"layers": 1, "dropout": 0.1},
+        "optimizer": {"warmup_steps": 2, "learning_rate": 0.02},
+        "train": {
+            "steps": 12,
+            "batch_size": 6,
+            "log_every": 2,
+            "eval_every": 6,
+            "eval_samples": 2,
+            "checkpoint_every": 4,
+        },
+    }
+    return tiny_values(run, sections)
+
+
+def random_weights(config, vocab_size=VOCAB):
+    """No zeros and no small values, so that a wrong connection shows in the output."""
+    rng = np.random.default_rng(0)
+    shapes = weights_of(abstract_denoiser(config, vocab_size))
+    return {
+        name: (rng.normal(size=x.shape) * 0.4 + name.endswith("scale")).astype(np.float32)
+        for name, x in shapes.items()
+    }
+
+
+def random_network(config):
+    import jax
+
+    return with_weights(abstract_denoiser(config, VOCAB), jax.device_put(random_weights(config)))
+
+
+def random_model(config):
+    tokenizer = build_tokenizer(TokenizerConfig(kind="word"), [WORDS])
+    return ssd_jax.LanguageModel(StoredModel(config, tokenizer, random_weights(config)))
+
+
+def read_rows(path):
+    return [json.loads(line) for line in path.read_text(encoding="utf-8").split("\n") if line]
+
+
+def python(*arguments, cwd=None, **environment):
+    environment["PYTHONPATH"] = os.pathsep.join([str(TESTS.parent), str(TESTS)])
+    return subprocess.run(
+        [sys.executable, *map(str, arguments)],
+        capture_output=True,
+        text=True,
+        cwd=cwd,
+        env=os.environ | environment,
+        timeout=600,
+    )

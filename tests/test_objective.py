@@ -1,0 +1,104 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from helpers import PUBLISHED, VOCAB, random_network, random_weights, tiny_config
+from scipy import special, stats
+
+from ssd_jax.families.simplex import schedule
+from ssd_jax.families.simplex.objective import SimplexObjective
+
+ROW = jnp.asarray(np.random.default_rng(1).integers(VOCAB, size=20))
+KEY = jax.random.key(3)
+
+
+def many_blocks(objective, possible_starts):
+    keys = jax.random.split(KEY, 4000)
+    return jax.jit(jax.vmap(lambda key: objective.draw_blocks(ROW, possible_starts, key)))(keys)
+
+
+@pytest.mark.parametrize("recipe", [{}, PUBLISHED], ids=["ours", "published"])
+def test_the_one_pass_loss_equals_the_block_by_block_loss(recipe):
+    config = tiny_config(recipe)
+    objective, network = SimplexObjective(config, VOCAB), random_network(config)
+    loss = jax.jit(objective.loss, static_argnums=4)(random_weights(config), ROW, 20, KEY, False)
+    blocks = objective.draw_blocks(ROW, 16, jax.random.split(KEY)[0])
+    assert len(blocks.starts) == (1 if recipe else 4)
+
+    # Each block alone, with no cache, and a context that holds nothing from the block on.
+    alone, losses = jax.jit(network.__call__), []
+    for start, _, t, noisy, fed_back in zip(*blocks, strict=True):
+        context = jnp.where(jnp.arange(16) < start, ROW[:16], 0)
+        inputs = context, None, start[None], noisy[None], objective.levels.time[t][None]
+        logits = alone(*inputs)
+        if fed_back and config.diffusion.self_conditioning:
+            logits = alone(*inputs, jax.nn.softmax(logits))
+        log_probs = special.log_softmax(np.asarray(logits[0]), axis=-1)
+        losses.append(-log_probs[np.arange(4), ROW[start : start + 4]].mean())
+    assert loss["loss"].sum / loss["loss"].weight == pytest.approx(np.mean(losses), abs=1e-5)
+    bands = [total for name, total in loss.items() if name != "loss"]
+    np.testing.assert_allclose(np.sum(bands, axis=0), loss["loss"], rtol=1e-5)
+
+
+@pytest.mark.parametrize("recipe", [{}, PUBLISHED], ids=["ours", "published"])
+def test_a_block_sees_the_clean_tokens_before_it_and_no_others(recipe):
+    config = tiny_config(recipe)
+    objective, network = SimplexObjective(config, VOCAB), random_network(config)
+    blocks = objective.draw_blocks(ROW, 16, KEY)
+    predict = jax.jit(lambda row: objective.predict(network, row, blocks))
+    before = predict(ROW)
+    for position in range(20):
+        after = predict(ROW.at[position].set((ROW[position] + 1) % VOCAB))
+        changed = (after != before).any(axis=(1, 2))
+        np.testing.assert_array_equal(changed, position < blocks.starts)
+
+
+@pytest.mark.parametrize("possible_starts", [16, 7])
+def test_starts_are_uniform(possible_starts):
+    starts = many_blocks(SimplexObjective(tiny_config(), VOCAB), possible_starts).starts
+    for column in starts.T:
+        counts = np.bincount(column)
+        assert counts[0] == 0 and len(counts) == possible_starts + 1
+        assert stats.chisquare(counts[1:]).pvalue > 1e-3
+
+
+def test_published_times_are_uniform_and_the_noise_follows_the_papers_formula():
+    objective = SimplexObjective(tiny_config(PUBLISHED, diffusion={"timesteps": 5}), VOCAB)
+    blocks = jax.device_get(many_blocks(objective, 16))
+    counts = np.bincount(blocks.t.ravel())
+    assert counts[0] == 0 and len(counts) == 6 and stats.chisquare(counts[1:]).pvalue > 1e-3
+
+    signal = schedule.alpha_bar(blocks.t / 5)[..., None, None]
+    clean = np.where(blocks.targets[..., None] == np.arange(VOCAB), 5, -5)
+    noise = (blocks.noisy - np.sqrt(signal) * clean) / np.sqrt(1 - signal)
+    assert stats.kstest(noise.ravel(), stats.norm(scale=5).cdf).pvalue > 1e-3
+
+
+@pytest.mark.parametrize("diffusion", [{}, {"all_blocks": False}, {"block_size": 5}])
+def test_half_of_the_blocks_get_feedback(diffusion):
+    objective = SimplexObjective(tiny_config(diffusion=diffusion), VOCAB)
+    assert many_blocks(objective, 15).fed_back.mean() == pytest.approx(0.5, abs=0.02)
+
+
+def test_a_row_weighs_as_much_as_it_has_starts():
+    config = tiny_config()
+    objective, weights = SimplexObjective(config, VOCAB), jax.device_put(random_weights(config))
+    weigh = jax.jit(jax.vmap(lambda n: objective.loss(weights, ROW, n, KEY, False)["loss"]))
+    totals = weigh(jnp.array([0, 5, 9, 20]))
+    np.testing.assert_allclose(totals.weight, [0, 1, 2, 4])
+    assert totals.sum[0] == 0
+
+
+def test_remat_changes_no_gradient():
+    def gradients(remat):
+        config = tiny_config(model={"remat": remat, "dropout": 0.1, "layers": 1})
+        objective = SimplexObjective(config, VOCAB)
+        gradient = jax.grad(lambda weights: objective.loss(weights, ROW, 20, KEY, True)["loss"].sum)
+        traced = jax.jit(gradient).trace(random_weights(config))
+        assert ("remat" in str(traced.jaxpr)) == remat
+        return traced.lower().compile()(random_weights(config))
+
+    plain, recomputed = gradients(False), gradients(True)
+    for name in plain:
+        assert np.abs(plain[name]).max() > 0, name
+        np.testing.assert_allclose(recomputed[name], plain[name], atol=1e-5)
