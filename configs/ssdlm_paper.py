@@ -11,7 +11,6 @@ import ssd_jax
 def get_config() -> ConfigDict:
     config = ssd_jax.default_config()
     config.data.update(pack=True, text_unit="file", validation_fraction=0.01)
-    config.tokenizer.update(kind="hub", name="FacebookAI/roberta-large")
     config.model.update(
         init_from="FacebookAI/roberta-large",
         layers=24,

@@ -10,17 +10,34 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from ssd_jax._config_files import default_config, load_config
     from ssd_jax._errors import InputError
-    from ssd_jax._model import LanguageModel, Sample, load
+    from ssd_jax._model import LanguageModel, load
+    from ssd_jax.guidance.classifier import Classifier
+    from ssd_jax.guidance.guide import Draft, Guide
+    from ssd_jax.sampling.generation import Sample
     from ssd_jax.training.loop import fit
 
 __version__ = "0.1.0"
-__all__ = ["InputError", "LanguageModel", "Sample", "default_config", "fit", "load", "load_config"]
+__all__ = [
+    "Classifier",
+    "Draft",
+    "Guide",
+    "InputError",
+    "LanguageModel",
+    "Sample",
+    "default_config",
+    "fit",
+    "load",
+    "load_config",
+]
 
 # Imported on first use, so that `--help` and config errors don't wait for JAX.
 _HOMES = {
+    "Classifier": "guidance.classifier",
+    "Draft": "guidance.guide",
+    "Guide": "guidance.guide",
     "InputError": "_errors",
     "LanguageModel": "_model",
-    "Sample": "_model",
+    "Sample": "sampling.generation",
     "default_config": "_config_files",
     "fit": "training.loop",
     "load": "_model",

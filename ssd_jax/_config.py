@@ -27,6 +27,7 @@ def one_of(*choices: str) -> Rule:
     return lambda value: value in choices, "one of " + ", ".join(choices)
 
 
+MAX_NEW_TOKENS = 2**16
 SEED = between(0, 2**32 - 1)
 PLACEMENT = one_of("informative", "uniform")
 
@@ -76,7 +77,11 @@ class ModelConfig:
         "float32", one_of("float32", "bfloat16"), "Type of the arithmetic. Weights stay float32."
     )
     remat: bool = setting(False, ANY, "Recompute each layer in the backward pass, to save memory.")
-    init_from: str = setting("", ANY, "Hub id or folder of a RoBERTa masked LM to start from.")
+    init_from: str = setting(
+        "",
+        ANY,
+        "A masked LM or a diffusion model to start from. It decides the shape and tokenizer.",
+    )
 
 
 @dataclass(frozen=True)
@@ -122,7 +127,7 @@ class TrainConfig:
 
 @dataclass(frozen=True)
 class SampleConfig:
-    max_new_tokens: int = setting(64, between(1, 2**16), "Most tokens in a sample.")
+    max_new_tokens: int = setting(64, between(1, MAX_NEW_TOKENS), "Most tokens in a sample.")
     steps: int = setting(32, between(1, 10**5), "Denoising steps per block.")
     block_size: int = setting(0, NOT_NEGATIVE, "Tokens per block; 0 is the size trained with.")
     projection: str = setting(
@@ -218,9 +223,6 @@ def check_config(values: Mapping[str, Any]) -> Config:
         ),
         "tokenizer.kind=hub and tokenizer.name go together: set both or neither.": (
             (tokenizer.kind == "hub") != bool(tokenizer.name)
-        ),
-        "model.init_from needs its own tokenizer: set tokenizer.kind=hub and tokenizer.name.": (
-            model.init_from and tokenizer.kind != "hub"
         ),
         "tokenizer.vocab_size must be at least 258 for bpe: 256 bytes and 2 special tokens.": (
             tokenizer.kind == "bpe" and tokenizer.vocab_size < 258

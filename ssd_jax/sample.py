@@ -1,13 +1,14 @@
 """Samples text from a model. With no prompt, it is unconditional."""
 
+import argparse
 import dataclasses
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import ssd_jax
-from ssd_jax import _cli
+from ssd_jax import _cli, _steering_flags
 from ssd_jax._config import SampleConfig
 from ssd_jax._config_files import parse_value
 from ssd_jax.data.files import Record, check_size, read_records
@@ -18,7 +19,7 @@ _SETTINGS = dataclasses.fields(SampleConfig)
 def _parser() -> _cli.Parser:
     parser = _cli.Parser("sample", __doc__)
     add = parser.add_argument
-    add("--model", default="demo", help="a run directory, an exported folder, or demo (default)")
+    add("--model", default="demo", help="a run, a model's folder, a Hub id, or demo (default)")
     source = parser.add_mutually_exclusive_group()
     source.add_argument("--prompt", action="append", help="text to continue; may be repeated")
     source.add_argument(
@@ -39,6 +40,7 @@ def _parser() -> _cli.Parser:
             type=lambda text, kind=field.type: parse_value(text, kind),
             help=f"{field.metadata['meaning']} ({allowed})",
         )
+    _steering_flags.add_to(parser)
     return parser
 
 
@@ -62,6 +64,24 @@ def _row(sample: "ssd_jax.Sample", carried: dict[str, Any]) -> dict[str, Any]:
     return row
 
 
+def _samples(args: argparse.Namespace, prompts: list[str]) -> Iterator["ssd_jax.Sample"]:
+    guides = _steering_flags.guides(args)
+    from ssd_jax.guidance.controls import Controls  # after --help, since they import JAX
+    from ssd_jax.sampling.generation import Order
+
+    order = Order(
+        settings={field.name: getattr(args, field.name) for field in _SETTINGS},
+        guides=guides,
+        controls=Controls(args.require, args.ban, args.length, args.template),
+        num_samples=args.num_samples,
+        best_of=args.best_of,
+        rank_by=args.rank_by,
+        seed=args.seed,
+        batch_size=args.batch_size,
+    )
+    return ssd_jax.load(args.model)._stream(prompts, order)
+
+
 def main(argv: Sequence[str] | None = None) -> None:
     args = _parser().parse_args(argv)
     if args.output and args.output.exists() and not args.overwrite:
@@ -71,10 +91,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     else:
         records = [Record(text, {}) for text in args.prompt or [""]]
 
-    settings = {field.name: getattr(args, field.name) for field in _SETTINGS}
-    samples = ssd_jax.load(args.model)._stream(
-        [record.text for record in records], settings, args.num_samples, args.seed, args.batch_size
-    )
+    samples = _samples(args, [record.text for record in records])
     if not args.output:
         for sample in samples:
             print(_cli.printable(sample.prompt + sample.text), flush=True)

@@ -1,3 +1,4 @@
+import importlib.util
 import os
 import shutil
 import tempfile
@@ -7,10 +8,17 @@ import pytest
 # Before JAX is imported. Subprocesses inherit these.
 os.environ["JAX_DEFAULT_MATMUL_PRECISION"] = "highest"
 os.environ["JAX_NUMPY_RANK_PROMOTION"] = "raise"
-os.environ["HF_HUB_OFFLINE"] = "1"
+HAS_TORCH = importlib.util.find_spec("torch") is not None
+if not HAS_TORCH:  # only the tests against PyTorch download anything
+    os.environ["HF_HUB_OFFLINE"] = "1"
 # The models here are tiny, so compiling is nearly all of the time.
 os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.3"
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("torch") and not HAS_TORCH:
+        pytest.skip("needs torch")
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -1,5 +1,6 @@
 import json
 import os
+import string
 import subprocess
 import sys
 from pathlib import Path
@@ -85,9 +86,20 @@ def random_network(config):
     return with_weights(abstract_denoiser(config, VOCAB), jax.device_put(random_weights(config)))
 
 
-def random_model(config):
-    tokenizer = build_tokenizer(TokenizerConfig(kind="word"), [WORDS])
-    return ssd_jax.LanguageModel(StoredModel(config, tokenizer, random_weights(config)))
+def random_model(config, tokenizer=None):
+    tokenizer = tokenizer or build_tokenizer(TokenizerConfig(kind="word"), [WORDS])
+    weights = random_weights(config, tokenizer.vocab_size)
+    return ssd_jax.LanguageModel(StoredModel(config, tokenizer, weights))
+
+
+def write_wordpiece(folder):
+    """A small uncased BERT tokenizer. Returns its size."""
+    tokens = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *".,!_", "the", "food", "was", "cold"]
+    tokens += [start + letter for start in ("", "##") for letter in string.ascii_lowercase]
+    tokens += ["##."]  # as BERT has, and never uses
+    (folder / "vocab.txt").write_text("\n".join(tokens))
+    (folder / "tokenizer_config.json").write_text('{"tokenizer_class": "BertTokenizer"}')
+    return len(tokens)
 
 
 def read_rows(path):

@@ -50,7 +50,7 @@ def flip_a_bit(path):
 @pytest.mark.parametrize("damage", [cut_short, lambda path: path.unlink()], ids=["cut", "gone"])
 def test_a_damaged_export_names_the_file(export, name, damage):
     damage(export / name)
-    with pytest.raises(ssd_jax.InputError, match=f"{name} is damaged"):
+    with pytest.raises(ssd_jax.InputError, match=f"{name} is (damaged|missing)"):
         ssd_jax.load(export)
 
 

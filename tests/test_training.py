@@ -8,7 +8,9 @@ import pytest
 from helpers import python, read_rows, run_config, tiny_config
 
 import ssd_jax
-from ssd_jax._config import OptimizerConfig
+from ssd_jax._config import OptimizerConfig, check_config
+from ssd_jax.data.dataset import fingerprint
+from ssd_jax.data.toy import toy_corpus
 from ssd_jax.families.base import Total
 from ssd_jax.storage.run import RunDirectory
 from ssd_jax.training import loop
@@ -120,6 +122,14 @@ def test_another_config_is_refused_and_changes_nothing(run, change, message):
     with pytest.raises(ssd_jax.InputError, match=message):
         ssd_jax.fit(run_config(**change), run)
     assert files_of(run) == before
+
+
+def test_a_second_trainer_is_refused(run):
+    with RunDirectory(run).claimed(check_config(run_config()), fingerprint(toy_corpus(200))):
+        before = files_of(run)
+        with pytest.raises(ssd_jax.InputError, match="Another process"):
+            ssd_jax.fit(run_config(train={"steps": 14}), run)
+        assert files_of(run) == before
 
 
 def test_a_users_own_files_are_not_written_over(tmp_path):

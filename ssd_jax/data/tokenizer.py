@@ -1,7 +1,9 @@
 """Tokenizers: trained on the corpus, or taken from the Hub."""
 
+import functools
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import tokenizers
 from tokenizers import Regex, decoders, models, normalizers, pre_tokenizers, trainers
@@ -38,21 +40,65 @@ class Tokenizer:
     def decode(self, ids: Sequence[int]) -> str:
         return self._backend.decode(list(ids), skip_special_tokens=False)
 
+    def as_written(self, text: str) -> str:
+        """`text` in the form that decoding gives it: in lower case, say, if there is no other."""
+        (ids,) = self.encode([text])
+        # Not always by its ids, since a tokenizer of whole words may lack some.
+        return self.normalized(text) if self._is_byte_level else self.decode(ids)
+
+    def normalized(self, text: str) -> str:
+        normalizer = self._backend.normalizer
+        return normalizer.normalize_str(text) if normalizer else text
+
+    @functools.cached_property
+    def pieces(self) -> list[bytes]:
+        """What each token adds to a text, with the space before it. It may be part of a letter."""
+        ids = range(self.vocab_size)
+        if not self._is_byte_level:
+            pairs = [[self.start_id, id_] for id_ in ids]
+            before = self.decode([self.start_id])
+            texts = self._backend.decode_batch(pairs, skip_special_tokens=False)
+            return [text.removeprefix(before).encode() for text in texts]
+        # Byte-level tokens spell printable bytes as themselves, and the others from U+0100 on.
+        letters = set(pre_tokenizers.ByteLevel.alphabet())
+        others = [byte for byte in range(256) if chr(byte) not in letters]
+        to_latin_1 = {256 + rank: byte for rank, byte in enumerate(others)}
+        names = (self._backend.id_to_token(id_) or "" for id_ in ids)
+        return [
+            name.translate(to_latin_1).encode("latin-1") if set(name) <= letters else name.encode()
+            for name in names
+        ]
+
+    @property
+    def _is_byte_level(self) -> bool:
+        return isinstance(self._backend.decoder, decoders.ByteLevel)
+
 
 def build_tokenizer(config: TokenizerConfig, documents: Sequence[str]) -> Tokenizer:
     return from_hub(config.name) if config.kind == "hub" else _train(config, documents)
 
 
-def from_hub(name: str) -> Tokenizer:
+def hub_tokenizer(name: str) -> Any:
     import transformers  # takes seconds
 
-    with explained(
-        f"Can't load the tokenizer {name}", "Give a Hub id, or a folder with its files."
-    ):
-        loaded = transformers.AutoTokenizer.from_pretrained(
+    with _loading(name):
+        return transformers.AutoTokenizer.from_pretrained(
             str(Path(name).expanduser()) if name.startswith("~") else name, trust_remote_code=False
         )
+
+
+def _loading(name: str) -> Any:
+    mend = "Give a folder with its files, or check the Hub id and that it can be downloaded."
+    return explained(f"Can't load the tokenizer {name}", mend)
+
+
+def from_hub(name: str) -> Tokenizer:
+    loaded = hub_tokenizer(name)
+    with _loading(name):
         definition = loaded.backend_tokenizer.to_str()
+        # With only a config.json to go by, transformers makes a tokenizer that knows no words.
+        if len(loaded) <= len(loaded.all_special_ids):
+            raise ValueError("it has no vocabulary file")
     end = loaded.eos_token_id if loaded.eos_token else loaded.sep_token_id
     if end is None:
         raise InputError(f"The tokenizer {name} has no end-of-text or separator token.")

@@ -6,6 +6,8 @@ from jaxtyping import Array, Float, Int, Key, PRNGKeyArray
 
 from ssd_jax.nn.weights import Weights
 
+NOT_FINITE = -2
+
 
 class Total(NamedTuple):
     """A mean kept as its two parts, so that it adds exactly over rows and devices."""
@@ -57,8 +59,12 @@ class Sampler(Protocol):
         """The state of a block of pure noise."""
 
     def step(
-        self, memory: Any, state: Any, index: Int[Array, ""], keys: Key[Array, " batch"]
+        self, memory: Any, state: Any, index: Int[Array, ""], keys: Key[Array, " batch"], brief: Any
     ) -> Any:
-        """The state after one more step, given `read`'s result. `index` counts up from 0."""
+        """The state after one more step, given `read`'s result. `index` counts up from 0.
 
-    def finish(self, state: Any) -> Int[Array, "batch block"]: ...
+        `brief` is a `guidance.steering.Brief`, and the family decides where it applies.
+        """
+
+    def finish(self, state: Any) -> Int[Array, "batch block"]:
+        """The block's tokens, with `NOT_FINITE` where a step's arithmetic broke down."""

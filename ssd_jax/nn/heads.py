@@ -22,3 +22,15 @@ class MaskedLMHead(nnx.Module):
     ) -> Float[Array, "length vocab"]:
         hidden = self.norm(ACTIVATIONS[self.config.activation](self.dense(hidden)))
         return project(hidden, word_table.T, self.config.dtype) + self.bias[None]
+
+
+class ClassifierHead(nnx.Module):
+    """Reads the first token's state. `pooling` is tanh in BERT and RoBERTa, relu in DistilBERT."""
+
+    def __init__(self, config: ModelConfig, labels: int, pooling: str, rngs: nnx.Rngs) -> None:
+        self.pooling = pooling
+        self.dense = linear(config, config.width, config.width, rngs)
+        self.output = linear(config, config.width, labels, rngs)
+
+    def __call__(self, first: Float[Array, " width"]) -> Float[Array, " labels"]:
+        return self.output(ACTIVATIONS[self.pooling](self.dense(first))).astype(jnp.float32)

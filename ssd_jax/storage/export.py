@@ -1,8 +1,10 @@
-"""Exported models: a folder with `config.json`, `tokenizer.json` and `model.safetensors`."""
+"""Exported models: a folder with safetensors, a config, a tokenizer and a card."""
 
+import contextlib
 import dataclasses
 import json
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -10,11 +12,13 @@ import safetensors.numpy
 
 from ssd_jax._config import check_config
 from ssd_jax._errors import InputError, explained
-from ssd_jax.data.tokenizer import Tokenizer
-from ssd_jax.storage import stored
+from ssd_jax.data.tokenizer import Tokenizer, hub_tokenizer
+from ssd_jax.storage import card, stored
+from ssd_jax.storage.source import Source, Tensors
 from ssd_jax.storage.stored import StoredModel
 
 _CONFIG, _TOKENIZER, _WEIGHTS = "config.json", "tokenizer.json", "model.safetensors"
+_CARD = "README.md"
 DTYPES = ("float32", "float16")
 
 
@@ -22,17 +26,37 @@ def is_export(folder: Path) -> bool:
     return any((folder / name).exists() for name in (_CONFIG, _WEIGHTS))
 
 
-def write_export(folder: Path, model: StoredModel, dtype: str) -> None:
+def check_output(folder: Path, dtype: str) -> None:
     if dtype not in DTYPES:
         raise InputError(f"dtype must be one of {', '.join(DTYPES)}, not {dtype!r}.")
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise InputError(f"{folder} exists already. Give a new or empty folder.")
+
+
+def _cast(tensors: Tensors, dtype: str) -> Tensors:
     # safetensors writes an array's memory as it lies, so it must be contiguous.
     with np.errstate(over="ignore"):
-        weights = {name: np.ascontiguousarray(x, dtype) for name, x in model.weights.items()}
-    if not stored.all_finite(weights):
+        cast = {name: np.ascontiguousarray(x, dtype) for name, x in tensors.items()}
+    if not stored.all_finite(cast):
         raise InputError(f"Some weights are too large for {dtype}. Use float32.")
+    return cast
 
+
+@contextlib.contextmanager
+def _writing(folder: Path) -> Iterator[Path]:
+    """The folder appears whole, or not at all."""
+    with explained(f"Can't write {folder}"):
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
+            draft = Path(scratch, "model")
+            draft.mkdir()
+            yield draft
+            draft.replace(folder)
+
+
+def write_export(folder: Path, model: StoredModel, dtype: str) -> None:
+    check_output(folder, dtype)
+    weights = _cast(model.weights, dtype)
     # How the model was trained, with its local paths, stays behind.
     config = dataclasses.asdict(model.config)
     config["model"]["init_from"] = ""
@@ -43,30 +67,38 @@ def write_export(folder: Path, model: StoredModel, dtype: str) -> None:
         "end_id": model.tokenizer.end_id,
         "checksum": stored.checksum(weights),
     }
-    with explained(f"Can't write {folder}"):
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
-            draft = Path(scratch, "model")
-            draft.mkdir()
-            (draft / _WEIGHTS).write_bytes(safetensors.numpy.save(weights))
-            (draft / _TOKENIZER).write_text(model.tokenizer.definition, encoding="utf-8")
-            (draft / _CONFIG).write_text(json.dumps(about, indent=2) + "\n", encoding="utf-8")
-            draft.replace(folder)
+    with _writing(folder) as draft:
+        (draft / _WEIGHTS).write_bytes(safetensors.numpy.save(weights))
+        (draft / _TOKENIZER).write_text(model.tokenizer.definition, encoding="utf-8")
+        (draft / _CONFIG).write_text(json.dumps(about, indent=2) + "\n", encoding="utf-8")
+        (draft / _CARD).write_bytes(model.card or card.diffusion_card(model).encode())
 
 
-def read_export(folder: Path) -> StoredModel:
-    mend = "Copy or export the model again."
-    with explained(f"{folder / _CONFIG} is damaged", mend):
-        about = json.loads((folder / _CONFIG).read_text(encoding="utf-8-sig"))
+def copy_as_safetensors(source: Source, folder: Path, dtype: str) -> None:
+    """A model in transformers' layout, such as a classifier, stays in that layout."""
+    check_output(folder, dtype)
+    config, tokenizer = source.config(), hub_tokenizer(source.name)
+    weights = _cast(source.tensors(), dtype)
+    with _writing(folder) as draft:
+        (draft / _WEIGHTS).write_bytes(safetensors.numpy.save(weights, {"format": "pt"}))
+        tokenizer.save_pretrained(draft)
+        (draft / _CONFIG).write_bytes(source.need(_CONFIG).read_bytes())
+        new_card = card.transformers_card(config["model_type"]).encode()
+        (draft / _CARD).write_bytes(source.card() or new_card)
+
+
+def read_export(source: Source) -> StoredModel:
+    mend, about = "Copy or export the model again.", source.config()
+    with explained(f"{source}/{_CONFIG} is damaged", mend):
         if "format_version" not in about:
-            raise InputError(f"{folder} is not an ssd_jax model: {_CONFIG} has no format_version.")
-        stored.check_header(about, folder)
+            raise InputError(f"{source} is not an ssd_jax model: {_CONFIG} has no format_version.")
+        stored.check_header(about, source)
         config = check_config(about["config"])
         start_id, end_id, checksum = (int(about[key]) for key in ("start_id", "end_id", "checksum"))
-    with explained(f"{folder / _TOKENIZER} is damaged", mend):
-        definition = (folder / _TOKENIZER).read_text(encoding="utf-8-sig")
+    with explained(f"{source}/{_TOKENIZER} is damaged", mend):
+        definition = source.need(_TOKENIZER).read_text(encoding="utf-8-sig")
         tokenizer = Tokenizer(definition, start_id, end_id)
-    with explained(f"{folder / _WEIGHTS} is damaged", mend):
-        weights = safetensors.numpy.load_file(folder / _WEIGHTS)
+    with explained(f"{source}/{_WEIGHTS} is damaged", mend):
+        weights = safetensors.numpy.load_file(source.need(_WEIGHTS))
         stored.check_intact(weights, checksum)
-    return StoredModel(config, tokenizer, weights)
+    return StoredModel(config, tokenizer, weights, source.card())

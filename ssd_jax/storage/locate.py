@@ -1,27 +1,49 @@
-"""Finds the model that a name stands for."""
+"""Finds the diffusion model that a name stands for."""
 
 import os
 from pathlib import Path
 
 from ssd_jax._errors import InputError
+from ssd_jax.storage.authors import is_authors_layout, read_authors
 from ssd_jax.storage.export import is_export, read_export
 from ssd_jax.storage.run import RunDirectory
+from ssd_jax.storage.source import Source
 from ssd_jax.storage.stored import StoredModel
 
 _BUNDLED = Path(__file__).parent.parent / "models"
 
 
-def read_model(name: str | os.PathLike[str]) -> StoredModel:
-    """A run directory or an exported folder at that path, or else a bundled model."""
-    folder = Path(name).expanduser()
+def bundled_models() -> list[str]:
+    return sorted(path.name for path in _BUNDLED.glob("*") if is_export(path))
+
+
+def find_model(name: str | os.PathLike[str], needs_owner: bool = False) -> StoredModel | Source:
+    """A run, a folder, a bundled model or a Hub id, in that order.
+
+    What is no diffusion model, such as a masked LM or a classifier, comes back unread.
+    """
+    folder, source = Path(name).expanduser(), Source(name)
     if (run := RunDirectory(folder)).exists():
         return run.latest_model()
-    if is_export(folder):
-        return read_export(folder)
-    bundled = sorted(path.name for path in _BUNDLED.glob("*") if is_export(path))
-    if str(name) in bundled:
-        return read_export(_BUNDLED / name)
-    raise InputError(
-        f"There is no model at {name}. Give a run's work directory, an exported folder, "
-        f"or a bundled model's name: {', '.join(bundled)}."
-    )
+    if not is_export(folder):
+        if str(name) in bundled_models():
+            return read_export(Source(_BUNDLED / name))
+        if not source.is_on_hub or (needs_owner and "/" not in source.name):
+            raise InputError(
+                f"There is no model at {name}. Give a run's work directory, a model's folder, a "
+                f"Hub id as owner/name, or a bundled model's name: {', '.join(bundled_models())}."
+            )
+    if "model_type" not in source.config():
+        return read_export(source)
+    return read_authors(source) if is_authors_layout(source) else source
+
+
+def read_model(name: str | os.PathLike[str]) -> StoredModel:
+    # Only the oldest Hub models lack an owner, so here a bare word is a mistyped folder.
+    found = find_model(name, needs_owner=True)
+    if isinstance(found, Source):
+        raise InputError(
+            f"{name} is not a diffusion model: it is in transformers' layout, with no "
+            "embed_sum_layer.pt. To train one from it, use --config.model.init_from."
+        )
+    return found

@@ -1,9 +1,13 @@
 """A run's work directory, and the rules for going on with the run that is in it."""
 
+import contextlib
 import dataclasses
 import json
 import logging
+from collections.abc import Iterator
 from pathlib import Path
+
+import filelock
 
 from ssd_jax._config import Config, check_config
 from ssd_jax._errors import InputError, explained
@@ -83,7 +87,9 @@ class RunDirectory:
                 config.train.steps,
             )
 
-    def claim(self, config: Config, data_fingerprint: str) -> None:
+    @contextlib.contextmanager
+    def claimed(self, config: Config, data_fingerprint: str) -> Iterator[None]:
+        """Records the run, and keeps other processes from training here meanwhile."""
         record = {
             **stored.header(),
             "config": dataclasses.asdict(config),
@@ -91,7 +97,13 @@ class RunDirectory:
         }
         with explained(f"Can't write in {self.folder}"):
             self.folder.mkdir(parents=True, exist_ok=True)
+        try:
+            lock = filelock.FileLock(self.folder / ".lock").acquire(blocking=False)
+        except filelock.Timeout:
+            raise InputError(f"Another process is training in {self.folder}.") from None
+        with lock:
             replace_text(self.record, json.dumps(record, indent=2) + "\n")
+            yield
 
     def latest_model(self) -> StoredModel:
         steps = self.checkpoints.steps()

@@ -3,7 +3,6 @@
 import json
 import zlib
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,13 +19,14 @@ class StoredModel(NamedTuple):
     config: Config
     tokenizer: Tokenizer
     weights: dict[str, Any]
+    card: bytes = b""  # its README.md, which may hold credit that a copy must keep
 
 
 def header() -> dict[str, Any]:
     return {"format_version": FORMAT_VERSION, "family": FAMILY}
 
 
-def check_header(about: Mapping[str, Any], source: Path) -> None:
+def check_header(about: Mapping[str, Any], source: object) -> None:
     found = {name: about[name] for name in header()}
     if found != header():
         raise InputError(

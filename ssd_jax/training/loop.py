@@ -21,11 +21,11 @@ from ssd_jax.data.sources import read_documents
 from ssd_jax.data.tokenizer import Tokenizer, build_tokenizer
 from ssd_jax.families.simplex.objective import SimplexObjective
 from ssd_jax.nn.weights import check_shapes
-from ssd_jax.storage.roberta import read_roberta
 from ssd_jax.storage.run import RunDirectory
 from ssd_jax.storage.stored import StoredModel, all_finite
 from ssd_jax.training.metrics import Reporter
 from ssd_jax.training.optimizer import learning_rate
+from ssd_jax.training.start import read_start, shaped_like
 from ssd_jax.training.state import TrainState, from_checkpoint, to_groups
 from ssd_jax.training.step import Stepper, StepReport
 
@@ -38,33 +38,32 @@ def fit(config: ConfigDict | Mapping[str, Any], workdir: str | os.PathLike[str])
     run = RunDirectory(Path(workdir).expanduser())
     documents = read_documents(checked.data)
     data_fingerprint = fingerprint(documents)
+    step = max(run.checkpoints.steps(), default=0)
+    checkpoint = run.checkpoints.open(step) if step else None
+    # A resumed run needs nothing more from model.init_from, which may be gone by then.
+    start = read_start(checked) if checked.model.init_from and not checkpoint else None
+    earlier = checkpoint or start
+    if earlier and checked.model.init_from:
+        checked = shaped_like(checked, earlier.config)
     run.check_free_for(checked, data_fingerprint)
     training, held_out = split_documents(documents, checked.data.validation_fraction)
 
-    step = max(run.checkpoints.steps(), default=0)
-    checkpoint = run.checkpoints.open(step) if step else None
-    tokenizer = checkpoint.tokenizer if checkpoint else build_tokenizer(checked.tokenizer, training)
+    tokenizer = earlier.tokenizer if earlier else build_tokenizer(checked.tokenizer, training)
     stepper = Stepper(SimplexObjective(checked, tokenizer.vocab_size), checked)
+    template = jax.eval_shape(stepper.init, {})
     if checkpoint:
-        state = from_checkpoint(checkpoint, step, jax.eval_shape(stepper.init, {}))
+        state = from_checkpoint(checkpoint, step, template)
         log.info("Found step %d of %d in %s.", step, checked.train.steps, run.folder)
     else:
-        state = _first_state(stepper, checked)
+        given = start.weights if start else {}
+        check_shapes(template.weights | given, template.weights, checked.model.init_from)
+        state = jax.jit(stepper.init)(given)
 
     if step < checked.train.steps:
         trainer = _Trainer(checked, run, tokenizer, stepper, training, held_out)
-        run.claim(checked, data_fingerprint)
-        state = trainer.train(parallel.replicate(state))
+        with run.claimed(checked, data_fingerprint):
+            state = trainer.train(parallel.replicate(state))
     return LanguageModel(StoredModel(checked, tokenizer, state.sampling_weights))
-
-
-def _first_state(stepper: Stepper, config: Config) -> TrainState:
-    pretrained = {}
-    if config.model.init_from:
-        pretrained = read_roberta(config.model)
-        shapes = jax.eval_shape(stepper.init, {}).weights
-        check_shapes(shapes | pretrained, shapes, config.model.init_from)
-    return jax.jit(stepper.init)(pretrained)
 
 
 class _Trainer:

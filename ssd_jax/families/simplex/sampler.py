@@ -5,14 +5,15 @@ from typing import NamedTuple, Self
 import jax
 import jax.numpy as jnp
 from flax import struct
-from jaxtyping import Array, Float, Int, Key
+from jaxtyping import Array, Float, Int, Key, PRNGKeyArray
 
 from ssd_jax._config import SampleConfig
-from ssd_jax.families.base import Context
+from ssd_jax.families.base import NOT_FINITE, Context
 from ssd_jax.families.simplex import schedule
 from ssd_jax.families.simplex.network import Denoiser
 from ssd_jax.families.simplex.process import add_noise, to_simplex
-from ssd_jax.families.simplex.projections import PROJECTIONS
+from ssd_jax.families.simplex.projections import PROJECTIONS, Projected
+from ssd_jax.guidance.steering import UNSTEERED, Brief
 from ssd_jax.nn.attention import Cache
 
 
@@ -23,7 +24,7 @@ class Memory(NamedTuple):
 
 class BlockState(NamedTuple):
     noisy: Float[Array, "batch block vocab"]  # x_t
-    logits: Float[Array, "batch block vocab"]  # the last prediction
+    logits: Float[Array, "batch block vocab"]  # the last prediction, once steered
     tokens: Int[Array, "batch block"]  # what it was projected to
 
 
@@ -54,7 +55,7 @@ class SimplexSampler(struct.PyTreeNode):
             network=network,
             levels=schedule.levels(settings.steps, settings.placement, network.vocab_size),
             top_p=jnp.float32(settings.top_p),
-            temperature=jnp.float32(max(settings.temperature, 1e-6)),
+            temperature=jnp.float32(max(settings.temperature or 1.0, 1e-6)),
             block_size=settings.block_size or network.diffusion.block_size,
             projection=settings.projection if settings.temperature > 0 else "greedy",
         )
@@ -76,7 +77,12 @@ class SimplexSampler(struct.PyTreeNode):
         return BlockState(noisy, jnp.zeros_like(noisy), jnp.zeros(noisy.shape[:2], jnp.int32))
 
     def step(
-        self, memory: Memory, state: BlockState, index: Int[Array, ""], keys: Key[Array, " batch"]
+        self,
+        memory: Memory,
+        state: BlockState,
+        index: Int[Array, ""],
+        keys: Key[Array, " batch"],
+        brief: Brief = UNSTEERED,
     ) -> BlockState:
         keys = jax.vmap(lambda key: jax.random.split(key, 1 + self.block_size))(keys)
         noise_keys, position_keys = keys[:, 0], keys[:, 1:]
@@ -85,19 +91,24 @@ class SimplexSampler(struct.PyTreeNode):
         feedback = None
         if diffusion.self_conditioning:
             feedback = jnp.where(index > 0, jax.nn.softmax(state.logits), 0)
-        time = jnp.full(len(keys), jnp.asarray(self.levels.time)[t])
-        logits = denoise(self.network, memory, state.noisy, time, feedback)
-
-        project = jax.vmap(jax.vmap(PROJECTIONS[self.projection], (0, None, 0)), (0, None, 0))
-        chosen, tokens = project(logits / self.temperature, self.top_p, position_keys)
+        time = jnp.asarray(self.levels.time)[t]
+        logits = denoise(self.network, memory, state.noisy, jnp.full(len(keys), time), feedback)
+        logits = brief.guide(logits, memory.context, time, index)
+        is_sound = jnp.isfinite(logits).all(axis=-1) & (state.tokens != NOT_FINITE)
+        logits, chosen, tokens = brief.project(
+            self._project, self.temperature, logits, position_keys
+        )
 
         scale = diffusion.simplex_scale
         clean = to_simplex(chosen, scale)
         noisy = add_noise(clean, self._unit_noise(noise_keys), t - 1, self.levels, scale)
-        return BlockState(noisy, logits, tokens)
+        return BlockState(noisy, logits, jnp.where(is_sound, tokens, NOT_FINITE))
 
     def finish(self, state: BlockState) -> Int[Array, "batch block"]:
         return state.tokens
+
+    def _project(self, logits: Float[Array, " vocab"], key: PRNGKeyArray) -> Projected:
+        return PROJECTIONS[self.projection](logits, self.top_p, key)
 
     def _unit_noise(self, keys: Key[Array, " batch"]) -> Float[Array, "batch block vocab"]:
         # Always float32: bfloat16 normals have no tails, and softmax(x_t) is all tail.

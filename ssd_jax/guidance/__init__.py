@@ -1,0 +1,1 @@
+"""Steering: guides, which push by their gradient, and constraints, which hold exactly."""

@@ -1,0 +1,36 @@
+"""Puts a language model's tokens into the embedding space of a classifier with other tokens."""
+
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Bool, Float
+
+from ssd_jax.data.tokenizer import Tokenizer
+
+
+class Bridge(NamedTuple):
+    table: Float[np.ndarray, "vocab width"]
+    exact: Bool[np.ndarray, " vocab"]  # the token is one token for the classifier too
+
+
+def build_bridge(
+    ours: Tokenizer, theirs: Tokenizer, their_table: Float[np.ndarray, "their_vocab width"]
+) -> Bridge:
+    """A token that the classifier splits gets the mean of its parts, which is an approximation."""
+    texts = [piece.decode(errors="ignore") for piece in ours.pieces]
+    parts = theirs.encode(texts)
+    by_piece = {piece: id_ for id_, piece in enumerate(theirs.pieces)}
+    for id_, (piece, text) in enumerate(zip(ours.pieces, texts, strict=True)):
+        # Encoded alone, the inside of a word would pass for a whole one: "ing", and not "##ing".
+        # Punctuation is left as encoded, since BERT has rows for "##." that it never uses.
+        is_whole = text.encode() == piece
+        inside = theirs.normalized(text).encode() if is_whole else piece
+        if (text[:1].isalnum() or not is_whole) and inside in by_piece:
+            parts[id_] = [by_piece[inside]]
+    parts[ours.start_id], parts[ours.end_id] = [theirs.start_id], [theirs.end_id]
+    if ours.unknown_id is not None:
+        parts[ours.unknown_id] = [] if theirs.unknown_id is None else [theirs.unknown_id]
+
+    nothing = np.zeros_like(their_table[0])  # white space, for one, is no token to BERT
+    table = np.stack([their_table[ids].mean(axis=0) if ids else nothing for ids in parts])
+    return Bridge(table, np.array([len(ids) == 1 and ids[0] != theirs.unknown_id for ids in parts]))

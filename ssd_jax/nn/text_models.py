@@ -1,0 +1,58 @@
+"""The backbone under the heads that pretrained models come with. Each takes one sequence."""
+
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Bool, Float, Int
+
+from ssd_jax._config import ModelConfig
+from ssd_jax.nn import masks
+from ssd_jax.nn.heads import ClassifierHead, MaskedLMHead
+from ssd_jax.nn.layers import project, table
+from ssd_jax.nn.transformer import Transformer
+
+
+class _TextModel(nnx.Module):
+    def __init__(self, config: ModelConfig, vocab_size: int, rngs: nnx.Rngs) -> None:
+        self.config = config
+        self.word_table = table(config, vocab_size, rngs)
+        self.transformer = Transformer(config, rngs)
+
+    def encode(
+        self, embeddings: Float[Array, "length width"], present: Bool[Array, " length"]
+    ) -> Float[Array, "length width"]:
+        """Bidirectional. Padding may lie anywhere: it takes no position, and nothing reads it."""
+        positions = jnp.maximum(jnp.cumsum(present) - 1, 0)
+        return self.transformer(embeddings, positions, jnp.tile(present, (len(present), 1)))[0]
+
+
+class MaskedLM(_TextModel):
+    def __init__(self, config: ModelConfig, vocab_size: int, rngs: nnx.Rngs) -> None:
+        super().__init__(config, vocab_size, rngs)
+        self.head = MaskedLMHead(config, vocab_size, rngs)
+
+    def __call__(
+        self, tokens: Int[Array, " length"], present: Bool[Array, " length"]
+    ) -> Float[Array, "length vocab"]:
+        return self.head(self.encode(self.word_table[tokens], present), self.word_table[...])
+
+
+class SequenceClassifier(_TextModel):
+    def __init__(
+        self, config: ModelConfig, vocab_size: int, labels: int, pooling: str, rngs: nnx.Rngs
+    ) -> None:
+        super().__init__(config, vocab_size, rngs)
+        self.head = ClassifierHead(config, labels, pooling, rngs)
+
+    def __call__(
+        self, embeddings: Float[Array, "length width"], present: Bool[Array, " length"]
+    ) -> Float[Array, " labels"]:
+        """Takes embeddings, so that a position can be a blend of tokens."""
+        return self.head(self.encode(embeddings, present)[0])
+
+
+class CausalLM(_TextModel):
+    def __call__(self, tokens: Int[Array, " length"]) -> Float[Array, "length vocab"]:
+        """Each position's logits for the next token. Padding goes on the right."""
+        positions, mask = jnp.arange(len(tokens)), masks.causal(len(tokens))
+        hidden, _ = self.transformer(self.word_table[tokens], positions, mask)
+        return project(hidden, self.word_table[...].T, self.config.dtype)

@@ -1,0 +1,151 @@
+"""What transformers calls each weight of RoBERTa, BERT, DistilBERT and GPT-2.
+
+Keys are our names and values are theirs, less the prefix of the base model. A value that ends in a
+dot is a module, with a weight and a bias.
+"""
+
+from typing import Literal, NamedTuple
+
+Task = Literal["masked LM", "sequence classifier", "causal LM"]
+
+
+class Architecture(NamedTuple):
+    prefix: str
+    embeddings: dict[str, str]
+    layers: str
+    layer: dict[str, str]
+    heads: dict[Task, dict[str, str]]
+    copies: dict[str, str]  # tied tensors that a file may hold twice
+    unused: str  # a pattern: buffers, and heads left over from pretraining
+    mlp_width: str  # the config's names for these
+    activation: str
+    pooling: str = "tanh"
+
+
+_BERT_EMBEDDINGS = {
+    "word_table": "embeddings.word_embeddings.weight",
+    "transformer.position_table": "embeddings.position_embeddings.weight",
+    "transformer.norm": "embeddings.LayerNorm.",
+}
+
+_BERT = Architecture(
+    prefix="bert.",
+    embeddings=_BERT_EMBEDDINGS
+    | {"transformer.token_type": "embeddings.token_type_embeddings.weight"},
+    layers="encoder.layer",
+    layer={
+        "attention.query": "attention.self.query.",
+        "attention.key": "attention.self.key.",
+        "attention.value": "attention.self.value.",
+        "attention.output": "attention.output.dense.",
+        "attention_norm": "attention.output.LayerNorm.",
+        "expand": "intermediate.dense.",
+        "contract": "output.dense.",
+        "mlp_norm": "output.LayerNorm.",
+    },
+    heads={
+        "masked LM": {
+            "head.dense": "cls.predictions.transform.dense.",
+            "head.norm": "cls.predictions.transform.LayerNorm.",
+            "head.bias": "cls.predictions.bias",
+        },
+        "sequence classifier": {"head.dense": "pooler.dense.", "head.output": "classifier."},
+    },
+    copies={
+        "cls.predictions.decoder.weight": "embeddings.word_embeddings.weight",
+        "cls.predictions.decoder.bias": "cls.predictions.bias",
+    },
+    unused=r"embeddings\.(position|token_type)_ids|(pooler\.dense|cls\.seq_relationship)\.\w+",
+    mlp_width="intermediate_size",
+    activation="hidden_act",
+)
+
+_ROBERTA = _BERT._replace(
+    prefix="roberta.",
+    heads={
+        "masked LM": {
+            "head.dense": "lm_head.dense.",
+            "head.norm": "lm_head.layer_norm.",
+            "head.bias": "lm_head.bias",
+        },
+        "sequence classifier": {
+            "head.dense": "classifier.dense.",
+            "head.output": "classifier.out_proj.",
+        },
+    },
+    copies={
+        "lm_head.decoder.weight": "embeddings.word_embeddings.weight",
+        "lm_head.decoder.bias": "lm_head.bias",
+    },
+)
+
+_DISTILBERT = Architecture(
+    prefix="distilbert.",
+    embeddings=_BERT_EMBEDDINGS,
+    layers="transformer.layer",
+    layer={
+        "attention.query": "attention.q_lin.",
+        "attention.key": "attention.k_lin.",
+        "attention.value": "attention.v_lin.",
+        "attention.output": "attention.out_lin.",
+        "attention_norm": "sa_layer_norm.",
+        "expand": "ffn.lin1.",
+        "contract": "ffn.lin2.",
+        "mlp_norm": "output_layer_norm.",
+    },
+    heads={
+        "masked LM": {
+            "head.dense": "vocab_transform.",
+            "head.norm": "vocab_layer_norm.",
+            "head.bias": "vocab_projector.bias",
+        },
+        "sequence classifier": {"head.dense": "pre_classifier.", "head.output": "classifier."},
+    },
+    copies={"vocab_projector.weight": "embeddings.word_embeddings.weight"},
+    unused=r"embeddings\.position_ids",
+    mlp_width="hidden_dim",
+    activation="activation",
+    pooling="relu",
+)
+
+_GPT2 = Architecture(
+    prefix="transformer.",
+    embeddings={
+        "word_table": "wte.weight",
+        "transformer.position_table": "wpe.weight",
+        "transformer.norm": "ln_f.",
+    },
+    layers="h",
+    layer={
+        "attention.query": "attn.c_attn.",  # these three lie side by side in one tensor
+        "attention.key": "attn.c_attn.",
+        "attention.value": "attn.c_attn.",
+        "attention.output": "attn.c_proj.",
+        "attention_norm": "ln_1.",
+        "expand": "mlp.c_fc.",
+        "contract": "mlp.c_proj.",
+        "mlp_norm": "ln_2.",
+    },
+    heads={"causal LM": {}},
+    copies={"lm_head.weight": "wte.weight"},
+    unused=r"h\.\d+\.attn\.(masked_)?bias",
+    mlp_width="n_inner",
+    activation="activation_function",
+)
+
+ARCHITECTURES = {"roberta": _ROBERTA, "bert": _BERT, "distilbert": _DISTILBERT, "gpt2": _GPT2}
+
+
+def tensor_names(architecture: Architecture, task: Task, layers: int) -> dict[str, str]:
+    parts = architecture.embeddings | architecture.heads[task]
+    for index in range(layers):
+        for ours, theirs in architecture.layer.items():
+            parts[f"transformer.layers.{index}.{ours}"] = f"{architecture.layers}.{index}.{theirs}"
+    names = {}
+    for ours, theirs in parts.items():
+        if theirs.endswith("."):
+            names[f"{ours}.{'scale' if ours.endswith('norm') else 'kernel'}"] = f"{theirs}weight"
+            names[f"{ours}.bias"] = f"{theirs}bias"
+        else:
+            names[ours] = theirs
+    return names

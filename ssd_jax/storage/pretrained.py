@@ -1,0 +1,156 @@
+"""Reads models in transformers' layout onto our backbone."""
+
+import re
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from flax import nnx
+
+from ssd_jax._config import ModelConfig, updated
+from ssd_jax._errors import InputError, explained
+from ssd_jax.data.tokenizer import Tokenizer, from_hub
+from ssd_jax.nn.text_models import CausalLM, MaskedLM, SequenceClassifier
+from ssd_jax.nn.weights import Weights, weights_of, with_weights
+from ssd_jax.storage.architectures import ARCHITECTURES, Task, tensor_names
+from ssd_jax.storage.source import Source, Tensors
+
+_ACTIVATIONS = {"gelu_new": "gelu_tanh", "gelu_pytorch_tanh": "gelu_tanh"}
+_ASSUMED = {
+    "position_embedding_type": "absolute",
+    "is_decoder": False,
+    "scale_attn_weights": True,
+    "scale_attn_by_inverse_layer_idx": False,
+}
+
+
+class Pretrained(NamedTuple):
+    config: ModelConfig  # with all the positions that the model has
+    template: Any
+    weights: Weights  # on the host
+    tokenizer: Tokenizer
+    labels: tuple[str, ...]
+    independent_labels: bool  # each has a sigmoid of its own, in place of one softmax
+
+    def network(self) -> Any:
+        return with_weights(self.template, jax.device_put(self.weights))
+
+
+def read_pretrained(source: Source, task: Task) -> Pretrained:
+    theirs = _their_config(source, task)
+    config, labels = _model_config(source, theirs), range(theirs.num_labels)
+    pooling = ARCHITECTURES[theirs.model_type].pooling
+
+    def build() -> nnx.Module:
+        if task == "sequence classifier":
+            return SequenceClassifier(config, theirs.vocab_size, len(labels), pooling, nnx.Rngs(0))
+        return (MaskedLM if task == "masked LM" else CausalLM)(
+            config, theirs.vocab_size, nnx.Rngs(0)
+        )
+
+    template = nnx.eval_shape(build)
+    weights = _convert(source, source.tensors(), theirs, task, weights_of(template))
+    tokenizer = from_hub(source.name)
+    if tokenizer.vocab_size > theirs.vocab_size:
+        raise InputError(
+            f"The tokenizer of {source} has {tokenizer.vocab_size} tokens, "
+            f"and its weights have only {theirs.vocab_size}."
+        )
+    independent = len(labels) == 1 or theirs.problem_type == "multi_label_classification"
+    names = tuple(str(theirs.id2label.get(index, index)) for index in labels)
+    return Pretrained(config, template, weights, tokenizer, names, independent)
+
+
+def _their_config(source: Source, task: Task) -> Any:
+    """transformers' own config object, which fills in the defaults that a file leaves out."""
+    values = source.config()
+    supported = [name for name, architecture in ARCHITECTURES.items() if task in architecture.heads]
+    if values.get("model_type") not in supported:
+        raise InputError(
+            f"{source} has the architecture {values.get('model_type', 'unknown')!r}. "
+            f"The supported ones for a {task} are: {', '.join(supported)}."
+        )
+    classes = " ".join(values.get("architectures") or [])
+    if classes and (task == "sequence classifier") != ("SequenceClassification" in classes):
+        raise InputError(f"{source} is a {classes}, and not a {task}.")
+    for name, assumed in _ASSUMED.items():
+        if values.get(name, assumed) != assumed:
+            raise InputError(f"{source} has {name}={values[name]}. Only {assumed} is supported.")
+    import transformers  # takes seconds
+
+    with explained(f"The config.json of {source} is damaged"):
+        return transformers.AutoConfig.for_model(**values)
+
+
+def _first_position(theirs: Any) -> int:
+    return theirs.pad_token_id + 1 if theirs.model_type == "roberta" else 0
+
+
+def _model_config(source: Source, theirs: Any) -> ModelConfig:
+    architecture, is_gpt2 = ARCHITECTURES[theirs.model_type], theirs.model_type == "gpt2"
+    activation = getattr(theirs, architecture.activation)
+    epsilon = theirs.layer_norm_epsilon if is_gpt2 else getattr(theirs, "layer_norm_eps", 1e-12)
+    values = {
+        "layers": theirs.num_hidden_layers,
+        "width": theirs.hidden_size,
+        "heads": theirs.num_attention_heads,
+        "mlp_width": getattr(theirs, architecture.mlp_width) or 4 * theirs.hidden_size,
+        "max_length": theirs.max_position_embeddings - _first_position(theirs),
+        "norm": "pre" if is_gpt2 else "post",
+        "norm_epsilon": epsilon,
+        "positions": "learned",
+        "activation": _ACTIVATIONS.get(activation, activation),
+    }
+    return updated(ModelConfig(), values, f"In {source}, ")
+
+
+def _convert(source: Source, tensors: Tensors, theirs: Any, task: Task, shapes: Weights) -> Weights:
+    architecture = ARCHITECTURES[theirs.model_type]
+    names = tensor_names(architecture, task, theirs.num_hidden_layers)
+    stored_as = {_plain_name(name, architecture.prefix): name for name in tensors}
+    # A file keeps only one of two tied tensors, and it may be either.
+    for copy, original in architecture.copies.items():
+        if copy in stored_as:
+            kept = stored_as.setdefault(original, stored_as[copy])
+            if not np.array_equal(tensors[kept], tensors[stored_as[copy]]):
+                raise InputError(f"In {source}, {stored_as[copy]} must be tied to {kept}.")
+            del stored_as[copy]
+
+    # DistilBERT has no token types.
+    weights = {
+        name: np.zeros(x.shape, np.float32) for name, x in shapes.items() if name not in names
+    }
+    for ours, name in names.items():
+        if name not in stored_as:
+            raise InputError(f"{source} lacks the tensor {name}, which a {task} needs.")
+        tensor = tensors[stored_as[name]]
+        arranged = _arrange(np.atleast_1d(tensor), ours, theirs)
+        if arranged.shape != shapes[ours].shape:
+            raise InputError(
+                f"{source} has {stored_as[name]} with shape {tensor.shape}, "
+                "which doesn't fit its config.json."
+            )
+        weights[ours] = np.ascontiguousarray(arranged, np.float32)
+    for name in sorted(stored_as.keys() - set(names.values())):
+        if not re.fullmatch(architecture.unused, name):
+            raise InputError(f"{source} has a tensor {stored_as[name]} that a {task} doesn't.")
+    return weights
+
+
+def _plain_name(name: str, prefix: str) -> str:
+    """Files have the prefix or not, and the oldest have TensorFlow's names for a norm's weights."""
+    name = name.removeprefix(prefix)
+    return name.replace("Norm.gamma", "Norm.weight").replace("Norm.beta", "Norm.bias")
+
+
+def _arrange(tensor: np.ndarray, ours: str, theirs: Any) -> np.ndarray:
+    if ours.endswith("position_table"):
+        return tensor[_first_position(theirs) :]
+    if ours.endswith("token_type"):
+        return tensor[:1]  # a lone text has the first type
+    if theirs.model_type != "gpt2":
+        return tensor.T if ours.endswith("kernel") else tensor
+    for index, part in enumerate((".query.", ".key.", ".value.")):
+        if part in ours:
+            return np.array_split(tensor, 3, axis=-1)[index]
+    return tensor

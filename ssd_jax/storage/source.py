@@ -1,0 +1,107 @@
+"""A model's files, in a folder or on the Hugging Face Hub, and the tensors in them."""
+
+import json
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+import ml_dtypes  # noqa: F401 (teaches NumPy the bfloat16 that some files hold)
+import numpy as np
+import safetensors.numpy
+
+from ssd_jax._errors import InputError, explained
+
+Tensors = dict[str, np.ndarray]
+
+_WEIGHT_FILES = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
+
+
+class Source:
+    def __init__(self, name: str | os.PathLike[str]) -> None:
+        path = Path(name).expanduser()
+        self.name, self.is_local = str(path), path.is_dir()
+        # "runs/typo" has the form of a Hub id, but beside a folder "runs" it is a mistyped path.
+        in_a_folder = len(path.parts) > 1 and path.parent.is_dir()
+        hub_id = re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", os.fspath(name))
+        self.is_on_hub = bool(hub_id) and not (path.exists() or in_a_folder)
+
+    def __str__(self) -> str:
+        return self.name
+
+    def find(self, file: str) -> Path | None:
+        if self.is_local:
+            return path if (path := Path(self.name, file)).exists() else None
+        if not self.is_on_hub:
+            raise InputError(f"There is no folder {self}. Give a model's folder, or a Hub id.")
+        import huggingface_hub
+
+        with explained(f"Can't download {self} from the Hub", self._mend):
+            try:
+                return Path(huggingface_hub.hf_hub_download(self.name, file))
+            except huggingface_hub.errors.EntryNotFoundError:  # absent, or offline and not cached
+                return None
+
+    def need(self, *files: str) -> Path:
+        """The first of `files` that it has."""
+        for file in files:
+            if path := self.find(file):
+                return path
+        wanted = " or ".join(file for file in files if not file.endswith(".index.json"))
+        if self.is_local:
+            raise InputError(f"{Path(self.name, wanted)} is missing.")
+        raise InputError(f"Can't download {wanted} of {self} from the Hub. {self._mend}")
+
+    def config(self) -> dict[str, Any]:
+        return _read_json(self.need("config.json"))
+
+    def card(self) -> bytes:
+        return path.read_bytes() if (path := self.find("README.md")) else b""
+
+    def tensors(self) -> Tensors:
+        """The weights of a model in transformers' layout, from one file or several."""
+        path = self.need(*_WEIGHT_FILES)
+        if path.suffix != ".json":
+            return read_tensors(path)
+        with explained(f"{path} is damaged"):
+            shards = sorted({Path(file).name for file in _read_json(path)["weight_map"].values()})
+        return {name: x for file in shards for name, x in read_tensors(self.need(file)).items()}
+
+    @property
+    def _mend(self) -> str:
+        return (
+            f"Check the name and the connection. Or run `hf download {self} --local-dir FOLDER` "
+            "on a machine that reaches the Hub, and give that folder in place of the name."
+        )
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    with explained(f"{path} is damaged", "Copy the model again."):
+        return dict(json.loads(path.read_text(encoding="utf-8-sig")))
+
+
+def read_tensors(path: Path) -> Tensors:
+    if path.suffix == ".safetensors":
+        with explained(f"{path} is damaged", "Copy the model again."):
+            return safetensors.numpy.load_file(path)
+    try:
+        import torch
+    except ImportError:
+        raise InputError(
+            f"{path} is a pickle, which takes torch to read. Install the `torch` extra, or run "
+            "`python -m ssd_jax.convert` where torch is, and use the folder that it writes."
+        ) from None
+    try:
+        loaded = torch.load(path, map_location="cpu", weights_only=True)
+        # Training on several GPUs puts "module." before each name.
+        return {name.removeprefix("module."): x.float().numpy() for name, x in loaded.items()}
+    except Exception as error:  # torch's own message advises the unsafe way to load it
+        raise InputError(
+            f"{path} is damaged, or holds more than tensors, and nothing else is ever unpickled "
+            f"({type(error).__name__})."
+        ) from error

@@ -1,0 +1,80 @@
+"""Starting a run from trained weights: a masked LM, or another diffusion model."""
+
+import dataclasses
+import logging
+from typing import NamedTuple
+
+from ssd_jax._config import Config
+from ssd_jax._errors import InputError
+from ssd_jax.data.tokenizer import Tokenizer, from_hub
+from ssd_jax.nn.weights import Weights
+from ssd_jax.storage.locate import find_model
+from ssd_jax.storage.pretrained import read_pretrained
+from ssd_jax.storage.source import Source
+
+log = logging.getLogger(__name__)
+
+_SHAPE = (
+    "layers",
+    "width",
+    "heads",
+    "mlp_width",
+    "norm",
+    "norm_epsilon",
+    "positions",
+    "activation",
+)
+_BY_TOKEN = ("word_table", "simplex_table", "feedback_table", "head.bias")
+_POSITIONS = "transformer.position_table"
+
+
+class Start(NamedTuple):
+    config: Config
+    tokenizer: Tokenizer
+    weights: Weights  # any that it lacks start as they would without it
+
+
+def shaped_like(config: Config, other: Config) -> Config:
+    """`config`, with the fields that `other`'s weights decide."""
+    model = dataclasses.replace(config.model, **{key: getattr(other.model, key) for key in _SHAPE})
+    return dataclasses.replace(config, model=model)
+
+
+def read_start(config: Config) -> Start:
+    name, found = config.model.init_from, find_model(config.model.init_from)
+    if isinstance(found, Source):
+        base = read_pretrained(found, "masked LM")
+        theirs, tokenizer = Config(model=base.config, diffusion=config.diffusion), base.tokenizer
+        weights = base.weights | {"simplex_table": base.weights["word_table"]}
+    else:
+        theirs, tokenizer, weights = found.config, found.tokenizer, dict(found.weights)
+    if config.tokenizer.name and from_hub(config.tokenizer.name).pieces != tokenizer.pieces:
+        raise InputError(
+            f"The weights of {name} are for other tokens than those of {config.tokenizer.name}. "
+            "Leave the tokenizer section unset, and it brings its own."
+        )
+
+    if theirs.diffusion.simplex_scale != config.diffusion.simplex_scale:
+        raise InputError(
+            f"To start from {name}, set diffusion.simplex_scale={theirs.diffusion.simplex_scale}."
+        )
+    if _POSITIONS in weights:
+        if config.model.max_length > theirs.model.max_length:
+            raise InputError(
+                f"{name} has {theirs.model.max_length} positions, "
+                "so model.max_length can't be more than that."
+            )
+        weights[_POSITIONS] = weights[_POSITIONS][: config.model.max_length]
+    if not config.diffusion.self_conditioning:
+        weights.pop("feedback_table", None)
+    # Some models fill out their vocabulary with rows that no token has.
+    weights |= {key: weights[key][: tokenizer.vocab_size] for key in _BY_TOKEN if key in weights}
+
+    log.info(
+        "Starting from the %s %s, which decides the tokenizer and %s.",
+        "masked LM" if isinstance(found, Source) else "diffusion model",
+        name,
+        ", ".join(f"model.{key}={getattr(theirs.model, key)}" for key in _SHAPE),
+    )
+    weights = {key: x.astype("float32", copy=False) for key, x in weights.items()}
+    return Start(theirs, tokenizer, weights)

@@ -1,0 +1,245 @@
+import json
+import shutil
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from helpers import REFERENCE, VOCAB, random_model, read_rows, tiny_config, write_wordpiece
+from scipy import special
+
+import ssd_jax
+from ssd_jax import sample
+from ssd_jax._config import TokenizerConfig
+from ssd_jax.data.tokenizer import build_tokenizer, from_hub
+from ssd_jax.families.base import Context
+from ssd_jax.families.simplex.sampler import SimplexSampler
+from ssd_jax.guidance.bridge import build_bridge
+from ssd_jax.guidance.guide import Draft
+from ssd_jax.guidance.steering import Brief, Steering
+from ssd_jax.sampling.ranking import agreement
+
+CLASSIFIER = REFERENCE / "classifier"
+LOGITS = np.random.default_rng(0).normal(size=(2, 4, VOCAB)).astype(np.float32)
+CONTEXT = Context(jnp.ones((2, 16), int), jnp.array([1, 3]))
+
+
+@pytest.fixture(scope="module")
+def model():
+    return random_model(tiny_config(model={"layers": 1}))
+
+
+@pytest.fixture(scope="module")
+def classifier():
+    return ssd_jax.Classifier(CLASSIFIER)
+
+
+def linear_score(draft):
+    return (draft.probs * draft.params).sum()
+
+
+def shift_by(guides, index=0, steps=1):
+    pushes = tuple(guide._bind(None, 4, steps) for guide in guides)
+    brief = Brief(Steering(pushes), (None,) * len(pushes))
+    return jax.jit(Brief.guide)(brief, LOGITS, CONTEXT, 0.5, index) - LOGITS
+
+
+def test_weighted_guides_add_their_gradients():
+    values = np.random.default_rng(1).normal(size=(2, 4, VOCAB)).astype(np.float32)
+    guides = [ssd_jax.Guide(linear_score, params=values[i], weight=(3, 7)[i]) for i in range(2)]
+    probs, summed = special.softmax(LOGITS, axis=-1), 3 * values[0] + 7 * values[1]
+    gradient = probs * (summed - (probs * summed).sum(axis=-1, keepdims=True))
+    np.testing.assert_allclose(shift_by(guides), gradient, atol=1e-5)
+
+
+def test_strength_does_not_depend_on_the_scale_of_the_score():
+    values = np.random.default_rng(1).normal(size=(4, VOCAB)).astype(np.float32)
+    small, large = (
+        shift_by([ssd_jax.Guide(linear_score, params=values * scale + 5 * scale, strength=2.5)])
+        for scale in (1e-6, 1e6)
+    )
+    np.testing.assert_allclose(small, large, atol=1e-4)
+    np.testing.assert_allclose(np.abs(small).max(axis=(1, 2)), 2.5, atol=1e-4)
+    np.testing.assert_array_equal(np.argsort(small[0]), np.argsort(values))
+
+
+def test_only_the_chosen_steps_run_the_guide(model):
+    times = []
+
+    def watched(draft):
+        jax.debug.callback(lambda time: times.append(round(float(time), 3)), draft.time)
+        return draft.probs[0, 0]
+
+    guide = ssd_jax.Guide(watched, during=(0.2, 0.9), every=3)
+    model.generate(guides=[guide], steps=10, max_new_tokens=4, placement="uniform")
+    jax.effects_barrier()
+    assert sorted(times) == [0.2, 0.5, 0.8]
+
+
+def wanted_token(draft):
+    return draft.probs[:, draft.target].sum()
+
+
+def test_a_function_steers_each_prompt_to_its_own_target_and_new_ones_compile_nothing(
+    model, monkeypatch
+):
+    traces, start = [], SimplexSampler.start
+    monkeypatch.setattr(SimplexSampler, "start", lambda *a: traces.append(1) or start(*a))
+    for targets, strength in (([5, 9, 12], 200), ([7, 4, 7], 300)):
+        guide = ssd_jax.Guide(wanted_token, targets=targets, strength=strength)
+        samples = model.generate(["a", "b c", ""], guides=[guide], num_samples=2, batch_size=4)
+        assert [each.tokens for each in samples] == [[x] * 8 for x in targets for _ in range(2)]
+    assert len(traces) == 1
+
+
+def test_what_is_fed_back_includes_the_guidance(model):
+    sampler = SimplexSampler.create(model._network, tiny_config().sample)
+    keys, memory = jax.random.split(jax.random.key(0), 2), sampler.read(CONTEXT)
+    push = ssd_jax.Guide(wanted_token, strength=200)._bind(None, 4, 3)
+    brief = Brief(Steering((push,)), (jnp.array([5, 6]),))
+    state = jax.jit(sampler.step)(memory, sampler.start(keys), 0, keys, brief)
+    assert state.logits.argmax(axis=-1).tolist() == [[5] * 4, [6] * 4]
+
+
+def test_a_gradient_that_is_not_finite_is_an_error(model):
+    guide = ssd_jax.Guide(lambda draft: jnp.log(0 * draft.probs[0, 0]), during=(0, 0.3))
+    with pytest.raises(ssd_jax.InputError, match="not finite"):
+        model.generate(guides=[guide])
+
+
+def score_of(guide, classifier, context, block, capacity=128):
+    push = guide._bind(classifier._tokenizer, len(block), 1)
+    padded = jnp.array(context + [7] * (capacity - len(context)))
+    draft = Draft(jax.nn.one_hot(jnp.array(block), 320), padded, len(context), 0, push.params, None)
+    return jax.jit(push.score)(draft)
+
+
+@pytest.mark.parametrize("repeats", [0, 1, 11], ids=["no prompt", "short", "past the window"])
+def test_the_classifier_reads_context_and_block_as_one_text(classifier, repeats):
+    prompt, text = "The food was" * repeats, " very good"
+    context, block = classifier._tokenizer.encode([prompt, text])
+    assert (len(context) > 64) == (repeats == 11)
+    probs = special.softmax(classifier.logits([prompt + text])[0])
+    for guide, chance in (
+        (classifier.guide("Positive"), probs[2]),
+        (classifier.guide(0), probs[0]),
+        (classifier.guide("1", away=True), 1 - probs[1]),
+    ):
+        found = score_of(guide, classifier, [0, *context], block)
+        assert found == pytest.approx(np.log(chance), abs=1e-4)
+
+
+def test_independent_labels_each_have_a_sigmoid(tmp_path):
+    folder = shutil.copytree(CLASSIFIER, tmp_path / "classifier")
+    config = json.loads((folder / "config.json").read_text())
+    config["problem_type"] = "multi_label_classification"
+    (folder / "config.json").write_text(json.dumps(config))
+    classifier = ssd_jax.Classifier(folder)
+    expected = special.log_expit(-classifier.logits(["good"])[:, 1])
+    np.testing.assert_allclose(classifier.guide(1, away=True)._judge(["good"]), expected, atol=1e-5)
+
+
+def test_guided_samples_are_the_same_at_any_batch_size(model, classifier, caplog):
+    def generate(**settings):
+        return model.generate(["a", "b c d e f g h", ""], max_new_tokens=12, **settings)
+
+    guides = [classifier.guide("positive", strength=30)]
+    assert generate(guides=guides, batch_size=1) == generate(guides=guides) != generate()
+    assert generate(guides=[classifier.guide(0, strength=0)]) == generate()
+    assert caplog.text.count("through a bridge") == 1 and "% of the model's 20" in caplog.text
+
+
+def test_the_bridge(tmp_path):
+    table = np.random.default_rng(0).normal(size=(write_wordpiece(tmp_path), 3))
+    theirs = from_hub(str(tmp_path))
+    ours = build_tokenizer(TokenizerConfig(vocab_size=300), ["The Food foods"] * 9)
+    bridge, their_ids = build_bridge(ours, theirs, table), theirs._backend.token_to_id
+    for token, parts in {
+        "ĠThe": ["the"],
+        "ĠFood": ["food"],
+        "Ġfoods": ["food", "##s"],
+        "S": ["##s"],
+        ".": ["."],
+        "<s>": ["[CLS]"],
+        "</s>": ["[SEP]"],
+    }.items():
+        id_ = ours._backend.token_to_id(token)
+        np.testing.assert_allclose(bridge.table[id_], table[list(map(their_ids, parts))].mean(0))
+        assert bridge.exact[id_] == (len(parts) == 1)
+    assert not bridge.exact[ours._backend.token_to_id("$")]  # [UNK]
+
+
+def test_best_of_keeps_the_best_of_each_samples_own_candidates(model, classifier):
+    prompts, guide = ["a", "b c"], classifier.guide("negative", strength=0)
+    candidates = model.generate(prompts, num_samples=6)
+    groups = [candidates[first : first + 3] for first in range(0, 12, 3)]
+
+    def negativity(each):
+        return special.softmax(classifier.logits([each.prompt + each.text])[0])[0]
+
+    def best(**settings):
+        return model.generate(prompts, num_samples=2, best_of=3, **settings)
+
+    assert best(guides=[guide]) == [max(group, key=negativity) for group in groups]
+    longest = [max(group, key=lambda each: each.text.count("a")) for group in groups]
+    assert best(rank_by=lambda texts: [text.count("a") for text in texts]) == longest
+    assert best() == [group[agreement([x.text for x in group]).argmax()] for group in groups]
+
+
+def test_agreement_is_mean_bleu_against_the_others():
+    texts = ["a b c d e", "a b c d f", "v w x y z"]
+    near = 100 * (4 / 5 * 3 / 4 * 2 / 3 * 1 / 2) ** 0.25
+    np.testing.assert_allclose(agreement(texts), [near / 2, near / 2, 0])
+
+
+def test_the_command_line_composes_guides_and_controls(model, classifier, tmp_path):
+    model.save(tmp_path / "model")
+    sample.main(
+        f"--model {tmp_path}/model --output {tmp_path}/out.jsonl --num_samples 2 --best_of 2 "
+        f"--label POSITIVE --classifier {CLASSIFIER} --guidance_weight 50 --guidance_block_only "
+        f"--classifier {CLASSIFIER} --avoid_label 1 --guidance_strength 9 --guidance_every 2 "
+        "--guidance_during 0 0.9 --require a,b --require c --ban d --length 5 7".split()
+    )
+    guides = [
+        classifier.guide(2, weight=50, context=False),
+        classifier.guide(1, away=True, strength=9, every=2, during=(0, 0.9)),
+    ]
+    expected = model.generate(
+        num_samples=2, best_of=2, guides=guides, require=list("abc"), ban="d", length=(5, 7)
+    )
+    assert [row["text"] for row in read_rows(tmp_path / "out.jsonl")] == [x.text for x in expected]
+
+
+@pytest.mark.parametrize(
+    "flags, message",
+    [
+        ("--label x", "need a --classifier"),
+        ("--classifier C", "needs a --label: one of negative, neutral, positive"),
+        ("--classifier C --label happy", r"labels are: negative \(0\), neutral \(1\), positive"),
+        ("--classifier C --label 3", "no label '3'"),
+        ("--classifier C --label 0 --label 1", "given twice"),
+        ("--classifier C --label 0 --avoid_label 1", "--label or --avoid_label"),
+        ("--classifier C --label 0 --guidance_weight 1 --guidance_strength 1", "not both"),
+        ("--classifier C --label 0 --guidance_strength -1", "0 or more"),
+        ("--classifier C --label 0 --guidance_during 0.5 0.2", "a later stop"),
+        ("--classifier C --label 0 --guidance_during 0.9 1 --steps 3", "None of the 3 steps"),
+        ("--rank_by mbr", "set best_of"),
+        ("--best_of 2 --rank_by classifier", "give one"),
+        ("--best_of 5000", "1,000"),
+    ],
+)
+def test_bad_flags(finished_run, flags, message):
+    arguments = [str(CLASSIFIER) if word == "C" else word for word in flags.split()]
+    with pytest.raises(ssd_jax.InputError, match=message):
+        sample.main([f"--model={finished_run}", *arguments])
+
+
+def test_bad_guides(model):
+    with pytest.raises(ssd_jax.InputError, match="ssd_jax.Guide"):
+        model.generate(guides=[wanted_token])
+    with pytest.raises(ssd_jax.InputError, match="must give one float"):
+        model.generate(guides=[ssd_jax.Guide(lambda draft: draft.probs[0])])
+    with pytest.raises(ssd_jax.InputError, match="must be numbers"):
+        ssd_jax.Guide(wanted_token, targets=["a"])
+    with pytest.raises(ssd_jax.InputError, match="each of 2 prompts"):
+        model.generate(["a", "b"], guides=[ssd_jax.Guide(wanted_token, targets=[1])])
