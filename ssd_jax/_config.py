@@ -134,6 +134,9 @@ class SampleConfig:
         "sampling", one_of("greedy", "sampling", "multi_hot"), "How logits become a simplex."
     )
     top_p: float = setting(0.9, between(0, 1), "Mass of the nucleus.")
+    min_p: float = setting(
+        0.0, between(0, 1), "Drops tokens under this share of the best one's probability, first."
+    )
     temperature: float = setting(1.0, between(0, 100), "Divides the logits; 0 is greedy.")
     placement: str = setting("informative", PLACEMENT, "Where the steps are put.")
     stop_at_end: bool = setting(True, ANY, "Stop at the end-of-text token.")

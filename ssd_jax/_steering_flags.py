@@ -2,6 +2,7 @@
 
 import argparse
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import ssd_jax
@@ -26,7 +27,7 @@ def _words(text: str) -> list[str]:
 def add_to(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(guides=[])
     group = parser.add_argument_group("guides (repeat --classifier, each with its flags after it)")
-    add = functools.partial(group.add_argument, action=_ToGuide)
+    add: Callable[..., object] = functools.partial(group.add_argument, action=_ToGuide)
     add("--classifier", help="Hub id or folder of a RoBERTa, BERT or DistilBERT classifier")
     add("--label", help="steer toward this label: its name or its index")
     add("--avoid_label", metavar="LABEL", help="steer away from this label")

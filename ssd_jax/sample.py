@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import functools
 import json
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -37,7 +38,7 @@ def _parser() -> _cli.Parser:
         allowed = field.metadata["rule"][1] or "true or false"
         settings.add_argument(
             f"--{field.name}",
-            type=lambda text, kind=field.type: parse_value(text, kind),
+            type=functools.partial(parse_value, kind=field.type),
             help=f"{field.metadata['meaning']} ({allowed})",
         )
     _steering_flags.add_to(parser)

@@ -62,8 +62,7 @@ def test_letters_outside_ascii():
     assert not accepts(patterns.Required(["caf"]), "a café.")
 
 
-@pytest.mark.parametrize("temperature", [1.0, 0.6])
-def test_a_block_is_drawn_from_the_prediction_given_the_rules(temperature):
+def test_a_block_is_drawn_from_the_prediction_given_the_rules():
     tokenizer = build_tokenizer(TokenizerConfig(kind="word"), ["a b c"])
     controls = Controls(require="a", ban="b a", length=(2, 3))
     constraint, _ = build_constraint(controls, tokenizer, SampleConfig(), 4)
@@ -76,9 +75,7 @@ def test_a_block_is_drawn_from_the_prediction_given_the_rules(temperature):
     for block in itertools.product(range(6), repeat=4):
         text = tokenizer.decode(text_of(block))
         if 2 <= len(text_of(block)) <= 3 and has("a", text) and not has("b a", text):
-            chance = special.softmax(logits / np.float64(temperature), axis=1)[
-                range(4), block
-            ].prod()
+            chance = special.softmax(logits.astype(float), axis=1)[range(4), block].prod()
             expected[text_of(block)] = expected.get(text_of(block), 0) + chance
 
     def draw(constraint, key):
@@ -86,7 +83,7 @@ def test_a_block_is_drawn_from_the_prediction_given_the_rules(temperature):
             return row, jax.random.categorical(key, row)
 
         keys = jax.random.split(key, 4)
-        return constraint.project(sample, temperature, 0, patterns.START, logits, keys)[2]
+        return constraint.project(sample, 0, patterns.START, logits, keys)[2]
 
     keys = jax.random.split(jax.random.key(0), 20_000)
     drawn = list(map(text_of, jax.jit(jax.vmap(draw, (None, 0)))(constraint, keys).tolist()))

@@ -8,6 +8,7 @@ from helpers import PUBLISHED, VOCAB, WORDS, random_model, tiny_config
 from scipy import special, stats
 
 import ssd_jax
+from ssd_jax._config import SampleConfig
 from ssd_jax.families.base import Context
 from ssd_jax.families.simplex.sampler import Memory, SimplexSampler, denoise
 from ssd_jax.sampling.loop import sample_block
@@ -107,6 +108,20 @@ def test_a_step_feeds_back_the_last_prediction_and_draws_at_the_temperature(mode
     fed = predict(first, 2, jax.nn.softmax(first.logits))
     np.testing.assert_allclose(step(memory, first, 1, keys).logits, fed, atol=2e-5)
     assert np.abs(fed - predict(first, 2, None)).max() > 0.1
+
+
+def test_min_p_cuts_the_tail_before_the_temperature_flattens_it(model):
+    logits = jnp.log(jnp.array([0.64, 0.16, 0.09, 0.06, 0.05]))
+    keys = jax.random.split(jax.random.key(0), 5000)
+
+    def project(projection):
+        settings = SampleConfig(projection=projection, min_p=0.1, temperature=2.0, top_p=1.0)
+        sampler = SimplexSampler.create(model._network, settings)
+        return jax.jit(jax.vmap(sampler._project, (None, 0)))(logits, keys)
+
+    counts = np.bincount(project("sampling")[1])
+    assert stats.chisquare(counts, len(keys) * np.array([8, 4, 3]) / 15).pvalue > 1e-3
+    assert project("multi_hot")[0][0].tolist() == [True, True, True, False, False]
 
 
 @pytest.mark.parametrize("block_size, steps", [(1, 1), (7, 5), (19, 2)])

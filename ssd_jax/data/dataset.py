@@ -55,7 +55,8 @@ class Dataset:
         self, documents: Sequence[str], tokenizer: Tokenizer, row_length: int, pack: bool
     ) -> None:
         self.row_length, self._end_id = row_length, tokenizer.end_id
-        chunks, sizes = [], []
+        chunks = []
+        sizes: list[int] = []
         for first in range(0, len(documents), _DOCUMENTS_PER_CALL):
             encoded = tokenizer.encode(documents[first : first + _DOCUMENTS_PER_CALL])
             wrapped = [[tokenizer.start_id, *ids, tokenizer.end_id] for ids in encoded]

@@ -28,7 +28,7 @@ def read_documents(config: DataConfig) -> list[str]:
         raise InputError("There is no data to train on. Set --config.data.path to your text.")
 
     check_size(paths)
-    documents = []
+    documents: list[str] = []
     for path in paths:
         texts = [
             record.text.strip() for record in read_records(path, [config.column], config.text_unit)

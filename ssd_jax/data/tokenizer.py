@@ -132,4 +132,5 @@ def _train(config: TokenizerConfig, documents: Sequence[str]) -> Tokenizer:
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=True)
     backend.decoder = decoders.ByteLevel()
     backend.train_from_iterator(documents, trainer)
-    return Tokenizer(backend.to_str(), backend.token_to_id(_START), backend.token_to_id(_END))
+    ids = backend.get_vocab()
+    return Tokenizer(backend.to_str(), ids[_START], ids[_END])

@@ -158,7 +158,8 @@ class ClassifierGuide(Guide):
             aim=self._aim,
         )
         push = super()._bind(tokenizer, block_size, steps)
-        return push.replace(params=reader, reads_context=self._context, is_log_probability=True)
+        return push.replace(params=reader, reads_context=self._context)
 
     def _judge(self, texts: Sequence[str]) -> Float[np.ndarray, " texts"]:
-        return np.asarray(jax.vmap(self._aim.log_probability)(self._classifier.logits(texts)))
+        logits = jnp.asarray(self._classifier.logits(texts))
+        return np.asarray(jax.vmap(self._aim.log_probability)(logits))

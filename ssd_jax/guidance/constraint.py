@@ -6,7 +6,7 @@ before it. So every step's block obeys the rules, and the next step fits the oth
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -34,7 +34,6 @@ class Constraint(NamedTuple):
     def project(
         self,
         project: Project,
-        temperature: Float[Array, ""],
         block: Int[Array, ""],
         state: Int[Array, ""],
         logits: Float[Array, "block vocab"],
@@ -42,22 +41,21 @@ class Constraint(NamedTuple):
     ) -> tuple[Float[Array, "block vocab"], Bool[Array, "block vocab"], Int[Array, " block"]]:
         """The logits given the rules, and `project`'s two results for them."""
         moves = self._moves_in(block, len(logits))
-        logits, outlook = logits / temperature, self.outlook[block] / temperature
 
         def backward(future: Array, position: tuple[Array, Array]) -> tuple[Array, Array]:
             move, mass = position
             return jax.nn.logsumexp(mass[None, :] + future[move], axis=1), future
 
-        def forward(at: Array, position: tuple[Array, ...]) -> tuple[Array, tuple[Array, ...]]:
+        def forward(at: Array, position: tuple[Array, ...]) -> tuple[Array, Any]:
             move, future, free, key = position
             ruled = free + future[move[at]][self.kinds]
             chosen, token = project(ruled, key)
             return move[at, self.kinds[token]], (ruled, chosen, token)
 
         masses = jax.vmap(self._log_mass)(logits)
-        _, futures = jax.lax.scan(backward, outlook, (moves, masses), reverse=True)
+        _, futures = jax.lax.scan(backward, self.outlook[block], (moves, masses), reverse=True)
         _, (ruled, chosen, tokens) = jax.lax.scan(forward, state, (moves, futures, logits, keys))
-        return ruled * temperature, chosen, tokens
+        return ruled, chosen, tokens
 
     def _log_mass(self, logits: Float[Array, " vocab"]) -> Float[Array, " kinds"]:
         count = self.moves.shape[-1]

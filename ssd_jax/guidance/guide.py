@@ -1,7 +1,6 @@
 """A guide is a differentiable score of a block. Its gradient moves the block's logits."""
 
 import functools
-import os
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -95,7 +94,6 @@ class Push(struct.PyTreeNode):
     score: Score = struct.field(pytree_node=False)
     is_raw: bool = struct.field(pytree_node=False)
     reads_context: bool = struct.field(pytree_node=False, default=True)
-    is_log_probability: bool = struct.field(pytree_node=False, default=False)
 
     def shift(
         self,
@@ -116,7 +114,8 @@ class Push(struct.PyTreeNode):
             return jax.vmap(functools.partial(self._shift_one, time))(*rows)
 
         fitting = jnp.searchsorted(jnp.array(sizes[:-1], int), context.lengths.max())
-        branches = [lambda: jnp.zeros_like(logits), *(functools.partial(guided, n) for n in sizes)]
+        branches = [functools.partial(jnp.zeros_like, logits)]
+        branches += [functools.partial(guided, size) for size in sizes]
         return jax.lax.switch(jnp.where(jnp.asarray(self.active)[index], 1 + fitting, 0), branches)
 
     def _shift_one(
@@ -139,12 +138,7 @@ class Push(struct.PyTreeNode):
         # The gradient in the logits is this gain times the probability, so it can hardly raise
         # a token that is unlikely so far. The gain itself is the natural gradient.
         probs = jax.nn.softmax(logits)
-        value, gain = jax.value_and_grad(score)(probs)
+        gain = jax.grad(score)(probs)
         rounding = 1e-4 * jnp.abs(gain).max() + 1e-30  # which must not be scaled up to a push
         gain -= (probs * gain).sum(axis=-1, keepdims=True)
-        mode = os.environ.get("MODE", "")
-        largest = (
-            jnp.abs(gain).max(axis=-1, keepdims=True) if "pos" in mode else jnp.abs(gain).max()
-        )
-        lacking = -jnp.expm1(value) if self.is_log_probability and "gate" in mode else 1.0
-        return self.size * lacking * gain / jnp.maximum(largest, rounding)
+        return self.size * gain / jnp.maximum(jnp.abs(gain).max(), rounding)

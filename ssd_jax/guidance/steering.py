@@ -37,7 +37,6 @@ class Brief(NamedTuple):
     def project(
         self,
         project: Project,
-        temperature: Float[Array, ""],
         logits: Float[Array, "batch block vocab"],
         keys: Key[Array, "batch block"],
     ) -> tuple[
@@ -47,10 +46,8 @@ class Brief(NamedTuple):
     ]:
         """The logits given the constraint, and `project`'s two results at each position."""
         if self.steering.constraint is None:
-            return logits, *jax.vmap(jax.vmap(project))(logits / temperature, keys)
-        project_row = functools.partial(
-            self.steering.constraint.project, project, temperature, self.block
-        )
+            return logits, *jax.vmap(jax.vmap(project))(logits, keys)
+        project_row = functools.partial(self.steering.constraint.project, project, self.block)
         return jax.vmap(project_row)(self.states, logits, keys)
 
     def states_after(self, tokens: Int[Array, "batch block"]) -> Int[Array, " batch"]:

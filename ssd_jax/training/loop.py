@@ -129,7 +129,7 @@ class _Trainer:
     def _summary(
         self, step: int, reports: list[StepReport], tokens: int, seconds: float
     ) -> dict[str, Any]:
-        loss, gradient_norm = np.mean(jax.device_get(reports), axis=0, dtype=np.float64).tolist()
+        loss, gradient_norm = np.array(jax.device_get(reports), float).mean(axis=0).tolist()
         rate = learning_rate(self.config.optimizer, self.config.train.steps)(step - 1)
         return {
             "step": step,

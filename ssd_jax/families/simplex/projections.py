@@ -30,7 +30,8 @@ def multi_hot(
     logits: Float[Array, " vocab"], top_p: Float[Array, ""], key: PRNGKeyArray
 ) -> Projected:
     # The whole nucleus ties at +K. Its best token stands for it, not the lowest id.
-    return nucleus(jax.nn.softmax(logits), top_p), logits.argmax()
+    probs = jax.nn.softmax(logits)
+    return nucleus(probs, top_p) & (probs > 0), logits.argmax()
 
 
 PROJECTIONS: dict[str, Callable[[Array, Array, PRNGKeyArray], Projected]] = {

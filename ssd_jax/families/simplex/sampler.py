@@ -45,6 +45,7 @@ class SimplexSampler(struct.PyTreeNode):
     network: Denoiser
     levels: schedule.Levels
     top_p: Float[Array, ""]
+    min_p: Float[Array, ""]
     temperature: Float[Array, ""]
     block_size: int = struct.field(pytree_node=False)
     projection: str = struct.field(pytree_node=False)
@@ -55,7 +56,8 @@ class SimplexSampler(struct.PyTreeNode):
             network=network,
             levels=schedule.levels(settings.steps, settings.placement, network.vocab_size),
             top_p=jnp.float32(settings.top_p),
-            temperature=jnp.float32(max(settings.temperature or 1.0, 1e-6)),
+            min_p=jnp.float32(settings.min_p),
+            temperature=jnp.float32(max(settings.temperature, 1e-6)),
             block_size=settings.block_size or network.diffusion.block_size,
             projection=settings.projection if settings.temperature > 0 else "greedy",
         )
@@ -95,9 +97,7 @@ class SimplexSampler(struct.PyTreeNode):
         logits = denoise(self.network, memory, state.noisy, jnp.full(len(keys), time), feedback)
         logits = brief.guide(logits, memory.context, time, index)
         is_sound = jnp.isfinite(logits).all(axis=-1) & (state.tokens != NOT_FINITE)
-        logits, chosen, tokens = brief.project(
-            self._project, self.temperature, logits, position_keys
-        )
+        logits, chosen, tokens = brief.project(self._project, logits, position_keys)
 
         scale = diffusion.simplex_scale
         clean = to_simplex(chosen, scale)
@@ -108,7 +108,9 @@ class SimplexSampler(struct.PyTreeNode):
         return state.tokens
 
     def _project(self, logits: Float[Array, " vocab"], key: PRNGKeyArray) -> Projected:
-        return PROJECTIONS[self.projection](logits, self.top_p, key)
+        likely = logits >= logits.max() + jnp.log(self.min_p)
+        tempered = jnp.where(likely, logits / self.temperature, -jnp.inf)
+        return PROJECTIONS[self.projection](tempered, self.top_p, key)
 
     def _unit_noise(self, keys: Key[Array, " batch"]) -> Float[Array, "batch block vocab"]:
         # Always float32: bfloat16 normals have no tails, and softmax(x_t) is all tail.
