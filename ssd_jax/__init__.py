@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from ssd_jax._config_files import default_config, load_config
     from ssd_jax._errors import InputError
     from ssd_jax._model import LanguageModel, load
+    from ssd_jax.evaluation.evaluator import Evaluator
     from ssd_jax.guidance.classifier import Classifier
     from ssd_jax.guidance.guide import Draft, Guide
     from ssd_jax.sampling.generation import Sample
@@ -20,6 +21,7 @@ __version__ = "0.1.0"
 __all__ = [
     "Classifier",
     "Draft",
+    "Evaluator",
     "Guide",
     "InputError",
     "LanguageModel",
@@ -34,6 +36,7 @@ __all__ = [
 _HOMES = {
     "Classifier": "guidance.classifier",
     "Draft": "guidance.guide",
+    "Evaluator": "evaluation.evaluator",
     "Guide": "guidance.guide",
     "InputError": "_errors",
     "LanguageModel": "_model",

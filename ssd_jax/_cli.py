@@ -6,6 +6,7 @@ import os
 import re
 import sys
 from collections.abc import Callable
+from pathlib import Path
 from typing import NoReturn
 
 from ssd_jax._errors import InputError
@@ -29,6 +30,15 @@ class Parser(argparse.ArgumentParser):
 def printable(text: str) -> str:
     """One line, with line breaks and terminal escapes spelled out."""
     return _CONTROL_CHARACTERS.sub(lambda match: repr(match[0])[1:-1], text)
+
+
+def prepare_output(path: Path, overwrite: bool) -> None:
+    """Finds out before the work, and not after it, that the file can't or shouldn't be written."""
+    if path.is_dir():
+        raise InputError(f"{path} is a folder. Give the name of a file.")
+    if path.exists() and not overwrite:
+        raise InputError(f"{path} exists. Give another name, or add --overwrite.")
+    path.parent.mkdir(parents=True, exist_ok=True)
 
 
 class _Handler(logging.Handler):

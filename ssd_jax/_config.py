@@ -27,6 +27,9 @@ def one_of(*choices: str) -> Rule:
     return lambda value: value in choices, "one of " + ", ".join(choices)
 
 
+SSD_LM, AUTOREGRESSIVE = "ssd-lm", "autoregressive"
+FAMILY = one_of(SSD_LM, AUTOREGRESSIVE)
+DEFAULT_JUDGE = "openai-community/gpt2"
 MAX_NEW_TOKENS = 2**16
 SEED = between(0, 2**32 - 1)
 PLACEMENT = one_of("informative", "uniform")
@@ -63,6 +66,7 @@ class TokenizerConfig:
 
 @dataclass(frozen=True)
 class ModelConfig:
+    family: str = setting(SSD_LM, FAMILY, "ssd-lm, or autoregressive: the baseline.")
     layers: int = setting(4, between(1, 256), "Transformer layers.")
     width: int = setting(256, between(2, 2**15), "Hidden size.")
     heads: int = setting(4, POSITIVE, "Attention heads.")
@@ -80,7 +84,7 @@ class ModelConfig:
     init_from: str = setting(
         "",
         ANY,
-        "A masked LM or a diffusion model to start from. It decides the shape and tokenizer.",
+        "A pretrained model to start from. It decides the shape and tokenizer.",
     )
 
 
@@ -211,7 +215,8 @@ def check_config(values: Mapping[str, Any]) -> Config:
     """Checks each field, then the fields against each other."""
     config = updated(Config(), values)
     model, diffusion, tokenizer = config.model, config.diffusion, config.tokenizer
-    check_block_size("diffusion.block_size", diffusion.block_size, model.max_length)
+    if model.family == SSD_LM:
+        check_block_size("diffusion.block_size", diffusion.block_size, model.max_length)
     check_block_size("sample.block_size", config.sample.block_size, model.max_length)
     conflicts = {
         f"model.heads ({model.heads}) must divide model.width ({model.width}).": (
@@ -223,6 +228,9 @@ def check_config(values: Mapping[str, Any]) -> Config:
         "A bidirectional context would show the blocks their own tokens. "
         "Set diffusion.all_blocks=false, or diffusion.context=causal.": (
             diffusion.all_blocks and diffusion.context == "bidirectional"
+        ),
+        "An autoregressive model has no multi_hot. Set sample.projection to sampling or greedy.": (
+            model.family == AUTOREGRESSIVE and config.sample.projection == "multi_hot"
         ),
         "tokenizer.kind=hub and tokenizer.name go together: set both or neither.": (
             (tokenizer.kind == "hub") != bool(tokenizer.name)

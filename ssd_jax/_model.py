@@ -9,13 +9,14 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int
 
+from ssd_jax._config import SSD_LM
 from ssd_jax._errors import InputError
 from ssd_jax.families.base import Context
-from ssd_jax.families.simplex.network import abstract_denoiser
+from ssd_jax.families.registry import FAMILIES
 from ssd_jax.families.simplex.sampler import Memory, denoise
 from ssd_jax.guidance.controls import Controls
 from ssd_jax.guidance.guide import Guide
-from ssd_jax.nn.weights import check_shapes, weights_of, with_weights
+from ssd_jax.nn.weights import Weights, check_shapes, weights_of, with_weights
 from ssd_jax.sampling.generation import Order, Sample, encode_prompt, stream_samples
 from ssd_jax.sampling.ranking import Ranking
 from ssd_jax.storage.export import write_export
@@ -24,7 +25,7 @@ from ssd_jax.storage.stored import StoredModel
 
 
 def load(model: str | os.PathLike[str] = "demo") -> "LanguageModel":
-    """Opens a run's latest checkpoint, an export, the authors' layout, a Hub id or `demo`."""
+    """Opens a run's latest checkpoint, an export, the authors' layout, GPT-2 or `demo`."""
     return LanguageModel(read_model(model), source=str(model))
 
 
@@ -33,7 +34,8 @@ class LanguageModel:
 
     def __init__(self, stored: StoredModel, source: str = "The model") -> None:
         self._config, self._tokenizer, self._card = stored.config, stored.tokenizer, stored.card
-        template = abstract_denoiser(stored.config, stored.tokenizer.vocab_size)
+        self._family = FAMILIES[stored.config.model.family]
+        template = self._family.objective(stored.config, stored.tokenizer.vocab_size).template
         check_shapes(stored.weights, weights_of(template), source)
         weights = {name: jnp.asarray(x, jnp.float32) for name, x in stored.weights.items()}
         self._network = with_weights(template, weights)
@@ -108,6 +110,10 @@ class LanguageModel:
         time: Float[ArrayLike, " batch"],
     ) -> Float[Array, "batch block vocab"]:
         """One call of the network, at time t/T, with no self-conditioning."""
+        if self._config.model.family != SSD_LM:
+            raise InputError(
+                f"Only an SSD-LM can denoise, and this is {self._config.model.family}."
+            )
         context, noisy, times = map(jnp.asarray, (context_ids, noisy_logits, time))
         rows, window = noisy.shape[:1], self._config.model.max_length
         if not (
@@ -134,8 +140,12 @@ class LanguageModel:
 
     def save(self, folder: str | os.PathLike[str], dtype: str = "float32") -> None:
         """Exports to a new folder, which `load` opens. "float16" halves the size by rounding."""
-        stored = StoredModel(self._config, self._tokenizer, weights_of(self._network), self._card)
+        stored = StoredModel(self._config, self._tokenizer, self._weights, self._card)
         write_export(Path(folder).expanduser(), stored, dtype)
+
+    @property
+    def _weights(self) -> Weights:
+        return weights_of(self._network)
 
     def _stream(self, prompts: str | Sequence[str], order: Order) -> Iterator[Sample]:
         return stream_samples(self._network, self._config, self._tokenizer, prompts, order)

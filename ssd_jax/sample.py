@@ -12,7 +12,8 @@ import ssd_jax
 from ssd_jax import _cli, _steering_flags
 from ssd_jax._config import SampleConfig
 from ssd_jax._config_files import parse_value
-from ssd_jax.data.files import Record, check_size, read_records
+from ssd_jax.data.files import Record
+from ssd_jax.data.prompts import read_prompts
 
 _SETTINGS = dataclasses.fields(SampleConfig)
 
@@ -20,7 +21,11 @@ _SETTINGS = dataclasses.fields(SampleConfig)
 def _parser() -> _cli.Parser:
     parser = _cli.Parser("sample", __doc__)
     add = parser.add_argument
-    add("--model", default="demo", help="a run, a model's folder, a Hub id, or demo (default)")
+    add(
+        "--model",
+        default="demo",
+        help="a run, a model's folder, a Hub id, or demo (default)",
+    )
     source = parser.add_mutually_exclusive_group()
     source.add_argument("--prompt", action="append", help="text to continue; may be repeated")
     source.add_argument(
@@ -43,16 +48,6 @@ def _parser() -> _cli.Parser:
         )
     _steering_flags.add_to(parser)
     return parser
-
-
-def _read_prompts(path: Path) -> list[Record]:
-    if not path.exists():
-        raise ssd_jax.InputError(f"There is no file {path}. For one prompt, use --prompt.")
-    check_size([path])
-    records = list(read_records(path, ["prompt", "context_string"]))
-    if not records:
-        raise ssd_jax.InputError(f"{path} has a header but no prompts.")
-    return records
 
 
 def _row(sample: "ssd_jax.Sample", carried: dict[str, Any]) -> dict[str, Any]:
@@ -85,10 +80,10 @@ def _samples(args: argparse.Namespace, prompts: list[str]) -> Iterator["ssd_jax.
 
 def main(argv: Sequence[str] | None = None) -> None:
     args = _parser().parse_args(argv)
-    if args.output and args.output.exists() and not args.overwrite:
-        raise ssd_jax.InputError(f"{args.output} exists. Give another name, or add --overwrite.")
+    if args.output:
+        _cli.prepare_output(args.output, args.overwrite)
     if args.prompts:
-        records = _read_prompts(args.prompts)
+        records = read_prompts(args.prompts)
     else:
         records = [Record(text, {}) for text in args.prompt or [""]]
 
@@ -97,7 +92,6 @@ def main(argv: Sequence[str] | None = None) -> None:
         for sample in samples:
             print(_cli.printable(sample.prompt + sample.text), flush=True)
         return
-    args.output.parent.mkdir(parents=True, exist_ok=True)
     with args.output.open("w", encoding="utf-8", errors="backslashreplace", buffering=1) as file:
         for number, sample in enumerate(samples):
             row = _row(sample, records[number // args.num_samples].other_fields)

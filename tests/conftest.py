@@ -47,3 +47,13 @@ def finished_run(tmp_path_factory):
 @pytest.fixture
 def run(finished_run, tmp_path):
     return shutil.copytree(finished_run, tmp_path / "run")
+
+
+@pytest.fixture(scope="session")
+def tiny_judge(tmp_path_factory):
+    """The folder of a random autoregressive model with a window of 20."""
+    from helpers import AUTOREGRESSIVE, random_model, tiny_config
+
+    folder = tmp_path_factory.mktemp("judge") / "model"
+    random_model(tiny_config(AUTOREGRESSIVE)).save(folder)
+    return folder

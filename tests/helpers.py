@@ -10,7 +10,7 @@ import numpy as np
 import ssd_jax
 from ssd_jax._config import TokenizerConfig, check_config
 from ssd_jax.data.tokenizer import build_tokenizer
-from ssd_jax.families.simplex.network import abstract_denoiser
+from ssd_jax.families.registry import FAMILIES
 from ssd_jax.nn.weights import weights_of, with_weights
 from ssd_jax.storage.stored import StoredModel
 
@@ -19,6 +19,7 @@ REFERENCE = TESTS / "reference"
 WORDS = "a b c d e f g h i j k l m n o p q"
 VOCAB = 20  # those words, and three special tokens
 
+AUTOREGRESSIVE = {"model": {"family": "autoregressive"}}
 PUBLISHED = {
     "model": {"norm": "post", "positions": "learned", "activation": "gelu"},
     "diffusion": {
@@ -70,10 +71,14 @@ def run_config(**sections):
     return tiny_values(run, sections)
 
 
+def template(config, vocab_size):
+    return FAMILIES[config.model.family].objective(config, vocab_size).template
+
+
 def random_weights(config, vocab_size=VOCAB):
     """No zeros and no small values, so that a wrong connection shows in the output."""
     rng = np.random.default_rng(0)
-    shapes = weights_of(abstract_denoiser(config, vocab_size))
+    shapes = weights_of(template(config, vocab_size))
     return {
         name: (rng.normal(size=x.shape) * 0.4 + name.endswith("scale")).astype(np.float32)
         for name, x in shapes.items()
@@ -83,7 +88,7 @@ def random_weights(config, vocab_size=VOCAB):
 def random_network(config):
     import jax
 
-    return with_weights(abstract_denoiser(config, VOCAB), jax.device_put(random_weights(config)))
+    return with_weights(template(config, VOCAB), jax.device_put(random_weights(config)))
 
 
 def random_model(config, tokenizer=None):

@@ -10,9 +10,9 @@ from safetensors.numpy import load_file
 import ssd_jax
 from ssd_jax._config import SampleConfig
 from ssd_jax.families.base import Context
+from ssd_jax.families.projections import multi_hot
 from ssd_jax.families.simplex import schedule
 from ssd_jax.families.simplex.process import to_simplex
-from ssd_jax.families.simplex.projections import multi_hot
 from ssd_jax.families.simplex.sampler import SimplexSampler
 from ssd_jax.guidance.steering import UNSTEERED, Brief, Steering
 from ssd_jax.storage import authors, source

@@ -4,7 +4,7 @@ import csv
 import io
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,6 +19,7 @@ _FORMATS = "Use plain text, JSON Lines (.jsonl), .csv or .tsv."
 class Record(NamedTuple):
     text: str
     other_fields: dict[str, Any]
+    line: int = 0  # where it starts; in plain text, its number among the units
 
 
 def check_size(paths: Sequence[Path]) -> None:
@@ -30,18 +31,24 @@ def check_size(paths: Sequence[Path]) -> None:
         )
 
 
-def read_records(path: Path, columns: Sequence[str], text_unit: str = "line") -> Iterator[Record]:
-    """A file's records, less blank rows. The text is in the first of `columns` that exists."""
+def read_records(
+    path: Path, columns: Sequence[str], text_unit: str = "line", lists: bool = False
+) -> Iterator[Record]:
+    """A file's records, less blank rows. The text is in the first of `columns` that exists.
+
+    With `lists`, that may be a JSON list of texts, which gives a record for each.
+    """
     suffix = path.suffix.lower()
     if suffix in _OTHER_FORMATS:
         raise InputError(f"{path}: {suffix} files can't be read. {_FORMATS}")
     content = _read_text(path)
     if suffix in (".jsonl", ".ndjson"):
-        return _json_lines(path, content, columns)
+        return _json_lines(path, content, columns, lists)
     if suffix in (".csv", ".tsv"):
         return _table(path, content, columns)
     separator = {"line": r"\n", "paragraph": r"\n\s*\n", "file": r"\Z"}[text_unit]
-    return (Record(text, {}) for text in re.split(separator, content) if text.strip())
+    texts = enumerate(re.split(separator, content), start=1)
+    return (Record(text, {}, number) for number, text in texts if text.strip())
 
 
 def _read_text(path: Path) -> str:
@@ -59,7 +66,7 @@ def _read_text(path: Path) -> str:
     return content
 
 
-def _find(names: Sequence[str], columns: Sequence[str]) -> str | None:
+def find_column(names: Collection[str], columns: Sequence[str]) -> str | None:
     """The name that matches a wanted column: exactly, or else in any case and spacing."""
     for column in columns:
         alike = [name for name in names if name.strip().casefold() == column.strip().casefold()]
@@ -68,12 +75,12 @@ def _find(names: Sequence[str], columns: Sequence[str]) -> str | None:
     return None
 
 
-def _no_column(place: str, names: Sequence[str], columns: Sequence[str]) -> InputError:
+def no_column(place: str, names: Sequence[str], columns: Sequence[str]) -> InputError:
     wanted, found = " or ".join(map(repr, columns)), ", ".join(repr(n[:40]) for n in names[:30])
     return InputError(f"{place} has no column {wanted}. It has: {found or 'none'}.")
 
 
-def _json_lines(path: Path, content: str, columns: Sequence[str]) -> Iterator[Record]:
+def _json_lines(path: Path, content: str, columns: Sequence[str], lists: bool) -> Iterator[Record]:
     for number, line in enumerate(content.split("\n"), start=1):
         if not line.strip():
             continue
@@ -86,13 +93,15 @@ def _json_lines(path: Path, content: str, columns: Sequence[str]) -> Iterator[Re
             ) from None
         if not isinstance(fields, dict):
             raise InputError(f'{place} must be an object, such as {{"{columns[0]}": "..."}}.')
-        name = _find(list(fields), columns)
+        name = find_column(list(fields), columns)
         if name is None:
-            raise _no_column(place, list(fields), columns)
-        text = fields.pop(name)
-        if not isinstance(text, str):
-            raise InputError(f"{place}: {name!r} must be a string, not {json.dumps(text)[:40]}.")
-        yield Record(text, fields)
+            raise no_column(place, list(fields), columns)
+        value = fields.pop(name)
+        for text in value if lists and value and isinstance(value, list) else [value]:
+            if not isinstance(text, str):
+                shown = json.dumps(text)[:40]
+                raise InputError(f"{place}: {name!r} must be a string, not {shown}.")
+            yield Record(text, fields, number)
 
 
 def _table(path: Path, content: str, columns: Sequence[str]) -> Iterator[Record]:
@@ -105,9 +114,9 @@ def _table(path: Path, content: str, columns: Sequence[str]) -> Iterator[Record]
 
     rows = _rows(path, content, delimiter)
     _, header = next(rows, (0, []))
-    name = _find(header, columns)
+    name = find_column(header, columns)
     if name is None:
-        raise _no_column(f"The first row of {path}", header, columns)
+        raise no_column(f"The first row of {path}", header, columns)
     if header.count(name) > 1:
         raise InputError(f"{path} has more than one column named {name!r}. Rename the others.")
     for line, cells in rows:
@@ -117,7 +126,7 @@ def _table(path: Path, content: str, columns: Sequence[str]) -> Iterator[Record]
                 f"Put text that holds {delimiter!r} or a line break in double quotes."
             )
         fields = dict(zip(header, cells, strict=False))
-        yield Record(fields.pop(name), fields)
+        yield Record(fields.pop(name), fields, line)
 
 
 def _rows(path: Path, content: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:

@@ -1,7 +1,7 @@
 """Tokenizers: trained on the corpus, or taken from the Hub."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -29,13 +29,11 @@ class Tokenizer:
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
         """Each text's ids, with no start or end token."""
-        try:
-            encodings = self._backend.encode_batch_fast(list(texts), add_special_tokens=False)
-        except TypeError:
-            raise InputError(
-                "A text holds half of a surrogate pair, so it isn't Unicode."
-            ) from None
-        return [encoding.ids for encoding in encodings]
+        return [encoding.ids for encoding in _encoded(self._backend.encode_batch_fast, texts)]
+
+    def token_ends(self, text: str) -> list[int]:
+        """Where in `text` each of its tokens ends."""
+        return [end for _, end in _encoded(self._backend.encode_batch, [text])[0].offsets]
 
     def decode(self, ids: Sequence[int]) -> str:
         return self._backend.decode(list(ids), skip_special_tokens=False)
@@ -72,6 +70,13 @@ class Tokenizer:
     @property
     def _is_byte_level(self) -> bool:
         return isinstance(self._backend.decoder, decoders.ByteLevel)
+
+
+def _encoded(encode: Callable[..., Any], texts: Sequence[str]) -> list[tokenizers.Encoding]:
+    try:
+        return encode(list(texts), add_special_tokens=False)
+    except TypeError:
+        raise InputError("A text holds half of a surrogate pair, so it isn't Unicode.") from None
 
 
 def build_tokenizer(config: TokenizerConfig, documents: Sequence[str]) -> Tokenizer:

@@ -17,6 +17,10 @@ class Total(NamedTuple):
 
 
 class Objective(Protocol):
+    @property
+    def template(self) -> Any:
+        """The network, with shapes in place of weights."""
+
     def init(self, key: PRNGKeyArray) -> Weights: ...
 
     def loss(

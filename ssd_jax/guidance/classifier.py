@@ -110,6 +110,14 @@ class Classifier:
         aim = _Aim(jnp.int32(self._index(label)), jnp.bool(away), self._independent)
         return ClassifierGuide(self, aim, context, **settings)
 
+    def _has_labels(
+        self, texts: Sequence[str], labels: Sequence[str | int]
+    ) -> Bool[np.ndarray, " texts"]:
+        wanted, logits = [self._index(label) for label in labels], self.logits(texts)
+        if self._independent:
+            return logits[np.arange(len(texts)), wanted] > 0
+        return logits.argmax(axis=1) == wanted
+
     def _index(self, label: str | int) -> int:
         numbers = [str(index) for index in range(len(self.labels))]
         folded = [name.casefold() for name in self.labels]

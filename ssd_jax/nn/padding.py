@@ -18,7 +18,8 @@ def padded_batches(
     """Groups rows of like length. Yields their indices, their tokens, and which are not padding."""
     groups: dict[int, list[int]] = {}
     for index, row in enumerate(rows):
-        groups.setdefault(min(max(bucket(len(row)), 16), window), []).append(index)
+        spacing = max(bucket(len(row)) // 8, 16)
+        groups.setdefault(min(len(row) + -len(row) % spacing, window), []).append(index)
     for length, members in groups.items():
         size = max(_TOKENS_PER_BATCH // length, 1)
         for first in range(0, len(members), size):

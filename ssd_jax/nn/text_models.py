@@ -2,10 +2,11 @@
 
 import jax.numpy as jnp
 from flax import nnx
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from ssd_jax._config import ModelConfig
 from ssd_jax.nn import masks
+from ssd_jax.nn.attention import Cache, write_cache
 from ssd_jax.nn.heads import ClassifierHead, MaskedLMHead
 from ssd_jax.nn.layers import project, table
 from ssd_jax.nn.transformer import Transformer
@@ -51,8 +52,27 @@ class SequenceClassifier(_TextModel):
 
 
 class CausalLM(_TextModel):
-    def __call__(self, tokens: Int[Array, " length"]) -> Float[Array, "length vocab"]:
-        """Each position's logits for the next token. Padding goes on the right."""
+    """Padding goes on the right."""
+
+    def __call__(
+        self, tokens: Int[Array, " length"], dropout_key: PRNGKeyArray | None = None
+    ) -> Float[Array, "length vocab"]:
+        """Each position's logits for the next token."""
+        return self.logits(self.read(tokens, dropout_key)[0])
+
+    def read(
+        self, tokens: Int[Array, " length"], dropout_key: PRNGKeyArray | None = None
+    ) -> tuple[Float[Array, "length width"], Cache]:
         positions, mask = jnp.arange(len(tokens)), masks.causal(len(tokens))
-        hidden, _ = self.transformer(self.word_table[tokens], positions, mask)
+        return self.transformer(self.word_table[tokens], positions, mask, None, dropout_key)
+
+    def extend(
+        self, cache: Cache, token: Int[Array, ""], position: Int[Array, ""]
+    ) -> tuple[Float[Array, " width"], Cache]:
+        """Reads one more token, given the cache of those before `position`."""
+        mask = masks.blocks_after_context(position[None], 1, cache[0].keys.shape[1])
+        hidden, new = self.transformer(self.word_table[token][None], position[None], mask, cache)
+        return hidden[0], write_cache(cache, new, position)
+
+    def logits(self, hidden: Float[Array, "n width"]) -> Float[Array, "n vocab"]:
         return project(hidden, self.word_table[...].T, self.config.dtype)

@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import logging
+import math
 import os
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -11,8 +12,7 @@ from ssd_jax import _config
 from ssd_jax._config import check_value
 from ssd_jax._errors import InputError
 from ssd_jax.data.tokenizer import Tokenizer
-from ssd_jax.families.simplex.network import Denoiser
-from ssd_jax.families.simplex.sampler import SimplexSampler
+from ssd_jax.families.registry import FAMILIES
 from ssd_jax.guidance.controls import Controls, build_constraint
 from ssd_jax.guidance.guide import Guide
 from ssd_jax.guidance.steering import Steering
@@ -32,19 +32,20 @@ class Sample:
     tokens: list[int]  # the continuation's ids, without the end token that stopped it
     ended: bool  # by itself, and not at `max_new_tokens`
     prompt_tokens_cut: int  # from the prompt's start, for want of room in the window
+    network_calls: int  # denoising steps, or an autoregressive model's tokens, over all candidates
 
 
 class Order(NamedTuple):
     """The arguments of `LanguageModel.generate`, not yet checked."""
 
     settings: dict[str, Any]  # fields of `SampleConfig`; None for the model's own
-    guides: Sequence[Guide]
-    controls: Controls
-    num_samples: int
-    best_of: int
-    rank_by: Ranking | None
-    seed: int
-    batch_size: int
+    guides: Sequence[Guide] = ()
+    controls: Controls = Controls((), (), None, None)
+    num_samples: int = 1
+    best_of: int = 1
+    rank_by: Ranking | None = None
+    seed: int = 0
+    batch_size: int = 16
 
 
 def encode_prompt(tokenizer: Tokenizer, prompt: str) -> list[int]:
@@ -52,7 +53,7 @@ def encode_prompt(tokenizer: Tokenizer, prompt: str) -> list[int]:
 
 
 def stream_samples(
-    network: Denoiser,
+    network: Any,
     config: _config.Config,
     tokenizer: Tokenizer,
     prompts: str | Sequence[str],
@@ -71,7 +72,10 @@ def stream_samples(
         raise InputError("Give length or max_new_tokens, not both.")
     if order.rank_by is not None and best_of == 1:
         raise InputError("rank_by needs candidates to rank: set best_of to 2 or more.")
-    sampler = SimplexSampler.create(network, settings)
+    family = FAMILIES[config.model.family]
+    for name in given.keys() & family.unused_settings:
+        raise InputError(f"This model is {config.model.family}, and has no setting {name}.")
+    sampler = family.sampler(network, settings)
     size = sampler.block_size
     _config.check_block_size("block_size", size, config.model.max_length)
 
@@ -96,10 +100,9 @@ def stream_samples(
     )
 
     def next_sample(prompt: str, context: list[int]) -> Sample:
-        candidates = [
-            _sample(tokenizer, prompt, context, room, written)
-            for written in itertools.islice(continuations, best_of)
-        ]
+        written = list(itertools.islice(continuations, best_of))
+        calls = sampler.steps * sum(math.ceil((len(x.tokens) + x.ended) / size) for x in written)
+        candidates = [_sample(tokenizer, prompt, context, room, each, calls) for each in written]
         return candidates[best(prompt, [each.text for each in candidates]) if best_of > 1 else 0]
 
     pairs = zip(texts, contexts, strict=True)
@@ -116,7 +119,12 @@ def _pushing_guides(guides: Sequence[Guide], prompt_count: int) -> list[Guide]:
 
 
 def _sample(
-    tokenizer: Tokenizer, prompt: str, context: list[int], room: int, written: Continuation
+    tokenizer: Tokenizer,
+    prompt: str,
+    context: list[int],
+    room: int,
+    written: Continuation,
+    calls: int,
 ) -> Sample:
     # Decoded after the prompt, since some tokenizers space a token by what comes before it.
     before = tokenizer.decode(context[1:])
@@ -124,7 +132,7 @@ def _sample(
     text = whole[len(os.path.commonprefix([before, whole])) :]
     if not prompt or prompt[-1].isspace():
         text = text.removeprefix(" ")
-    return Sample(prompt, text, written.tokens, written.ended, max(len(context) - room, 0))
+    return Sample(prompt, text, written.tokens, written.ended, max(len(context) - room, 0), calls)
 
 
 def _warn_of_losses(tokenizer: Tokenizer, contexts: list[list[int]], room: int) -> None:

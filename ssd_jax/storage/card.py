@@ -1,23 +1,29 @@
 """The README.md of an exported folder, in the form that the Hub shows as a model card."""
 
+from ssd_jax._config import SSD_LM
 from ssd_jax.storage.stored import StoredModel
 
-_FRONT_MATTER = """\
+
+def export_card(model: StoredModel) -> str:
+    network, diffusion = model.config.model, model.config.diffusion
+    title, tags, rows = "An autoregressive language model", "jax", ""
+    if network.family == SSD_LM:
+        title = "A simplex diffusion language model: SSD-LM (arXiv 2210.17432)"
+        tags = "diffusion, ssd-lm, jax"
+        rows = f"""\
+| Block | {diffusion.block_size} tokens, after a {diffusion.context} context |
+| Self-conditioning | {"yes" if diffusion.self_conditioning else "no"} |
+"""
+    return f"""\
 ---
 library_name: ssd_jax
 pipeline_tag: text-generation
-tags: [diffusion, ssd-lm, jax]
+tags: [{tags}]
 ---
-"""
 
+# {title}
 
-def diffusion_card(model: StoredModel) -> str:
-    network, diffusion = model.config.model, model.config.diffusion
-    return f"""{_FRONT_MATTER}
-# An SSD-LM model
-
-A simplex diffusion language model (Han, Kumar and Tsvetkov, arXiv 2210.17432), exported by
-`ssd_jax`. Sample from it with its folder or its Hub id:
+Exported by `ssd_jax`. Sample from it with its folder or its Hub id:
 
 ```bash
 python -m ssd_jax.sample --model FOLDER_OR_ID --prompt "The"
@@ -28,10 +34,8 @@ python -m ssd_jax.sample --model FOLDER_OR_ID --prompt "The"
 | Weights | {sum(x.size for x in model.weights.values()):,} |
 | Backbone | {network.layers} layers of width {network.width}, with {network.heads} heads |
 | Vocabulary | {model.tokenizer.vocab_size:,} tokens |
-| Window | {network.max_length} tokens, with a {diffusion.context} context |
-| Block | {diffusion.block_size} tokens |
-| Self-conditioning | {"yes" if diffusion.self_conditioning else "no"} |
-
+| Window | {network.max_length} tokens |
+{rows}
 The export doesn't know the licence of these weights, or of the text that they were trained on.
 """
 

@@ -57,7 +57,7 @@ class Checkpoints:
 
     def save(self, step: int, config: Config, tokenizer: Tokenizer, groups: Groups) -> None:
         about = {
-            **stored.header(),
+            **stored.header(config),
             "config": dataclasses.asdict(config),
             "tokenizer": tokenizer.definition,
             "start_id": tokenizer.start_id,

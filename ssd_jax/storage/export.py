@@ -61,7 +61,7 @@ def write_export(folder: Path, model: StoredModel, dtype: str) -> None:
     config = dataclasses.asdict(model.config)
     config["model"]["init_from"] = ""
     about = {
-        **stored.header(),
+        **stored.header(model.config),
         "config": {section: config[section] for section in ("model", "diffusion", "sample")},
         "start_id": model.tokenizer.start_id,
         "end_id": model.tokenizer.end_id,
@@ -71,7 +71,7 @@ def write_export(folder: Path, model: StoredModel, dtype: str) -> None:
         (draft / _WEIGHTS).write_bytes(safetensors.numpy.save(weights))
         (draft / _TOKENIZER).write_text(model.tokenizer.definition, encoding="utf-8")
         (draft / _CONFIG).write_text(json.dumps(about, indent=2) + "\n", encoding="utf-8")
-        (draft / _CARD).write_bytes(model.card or card.diffusion_card(model).encode())
+        (draft / _CARD).write_bytes(model.card or card.export_card(model).encode())
 
 
 def copy_as_safetensors(source: Source, folder: Path, dtype: str) -> None:

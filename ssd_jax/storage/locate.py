@@ -1,11 +1,14 @@
-"""Finds the diffusion model that a name stands for."""
+"""Finds the language model that a name stands for."""
 
 import os
+import re
 from pathlib import Path
 
+from ssd_jax._config import Config, SampleConfig
 from ssd_jax._errors import InputError
 from ssd_jax.storage.authors import is_authors_layout, read_authors
 from ssd_jax.storage.export import is_export, read_export
+from ssd_jax.storage.pretrained import read_pretrained
 from ssd_jax.storage.run import RunDirectory
 from ssd_jax.storage.source import Source
 from ssd_jax.storage.stored import StoredModel
@@ -20,7 +23,7 @@ def bundled_models() -> list[str]:
 def find_model(name: str | os.PathLike[str], needs_owner: bool = False) -> StoredModel | Source:
     """A run, a folder, a bundled model or a Hub id, in that order.
 
-    What is no diffusion model, such as a masked LM or a classifier, comes back unread.
+    A model in transformers' layout, such as GPT-2 or a classifier, comes back unread.
     """
     folder, source = Path(name).expanduser(), Source(name)
     if (run := RunDirectory(folder)).exists():
@@ -39,11 +42,16 @@ def find_model(name: str | os.PathLike[str], needs_owner: bool = False) -> Store
 
 
 def read_model(name: str | os.PathLike[str]) -> StoredModel:
-    # Only the oldest Hub models lack an owner, so here a bare word is a mistyped folder.
-    found = find_model(name, needs_owner=True)
-    if isinstance(found, Source):
+    # Only the oldest Hub models lack an owner, so any other bare word is a mistyped folder.
+    found = find_model(name, needs_owner=not re.fullmatch(r"(distil)?gpt2(-\w+)?", str(name)))
+    if not isinstance(found, Source):
+        return found
+    if found.config()["model_type"] != "gpt2":
         raise InputError(
-            f"{name} is not a diffusion model: it is in transformers' layout, with no "
-            "embed_sum_layer.pt. To train one from it, use --config.model.init_from."
+            f"{name} is not a diffusion model or GPT-2: it is in transformers' layout, with no "
+            "embed_sum_layer.pt. To train one from a masked LM, use --config.model.init_from."
         )
-    return found
+    gpt2 = read_pretrained(found, "causal LM")
+    weights = gpt2.weights | {"word_table": gpt2.weights["word_table"][: gpt2.tokenizer.vocab_size]}
+    config = Config(model=gpt2.config, sample=SampleConfig(max_new_tokens=50, top_p=0.95))
+    return StoredModel(config, gpt2.tokenizer, weights)

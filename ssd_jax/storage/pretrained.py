@@ -7,7 +7,7 @@ import jax
 import numpy as np
 from flax import nnx
 
-from ssd_jax._config import ModelConfig, updated
+from ssd_jax._config import AUTOREGRESSIVE, SSD_LM, ModelConfig, updated
 from ssd_jax._errors import InputError, explained
 from ssd_jax.data.tokenizer import Tokenizer, from_hub
 from ssd_jax.nn.text_models import CausalLM, MaskedLM, SequenceClassifier
@@ -91,6 +91,7 @@ def _model_config(source: Source, theirs: Any) -> ModelConfig:
     activation = getattr(theirs, architecture.activation)
     epsilon = theirs.layer_norm_epsilon if is_gpt2 else getattr(theirs, "layer_norm_eps", 1e-12)
     values = {
+        "family": AUTOREGRESSIVE if is_gpt2 else SSD_LM,
         "layers": theirs.num_hidden_layers,
         "width": theirs.hidden_size,
         "heads": theirs.num_attention_heads,

@@ -48,6 +48,13 @@ class RunDirectory:
     def exists(self) -> bool:
         return self.record.exists() or bool(self.checkpoints.steps())
 
+    def read_record(self, mend: str) -> tuple[Config, str]:
+        """The run's config, and the fingerprint of its data."""
+        with explained(f"{self.record} is damaged", mend):
+            record = json.loads(self.record.read_text(encoding="utf-8-sig"))
+            stored.check_header(record, self.folder)
+            return check_config(record["config"]), record["data_fingerprint"]
+
     def check_free_for(self, config: Config, data_fingerprint: str) -> None:
         """Refuses a folder that holds another run, or files that a run would write over."""
         elsewhere = "Give another --workdir."
@@ -59,10 +66,7 @@ class RunDirectory:
                     raise InputError(f"{self.folder} has {path.name} but no run.json. {elsewhere}")
             return
 
-        with explained(f"{self.record} is damaged", elsewhere):
-            record = json.loads(self.record.read_text(encoding="utf-8-sig"))
-            stored.check_header(record, self.folder)
-            before, trained_on = check_config(record["config"]), record["data_fingerprint"]
+        before, trained_on = self.read_record(elsewhere)
         old, new = _flat(before), _flat(config)
         changes = [
             f"{name} was {old[name]!r}, and is now {new[name]!r}"
@@ -91,7 +95,7 @@ class RunDirectory:
     def claimed(self, config: Config, data_fingerprint: str) -> Iterator[None]:
         """Records the run, and keeps other processes from training here meanwhile."""
         record = {
-            **stored.header(),
+            **stored.header(config),
             "config": dataclasses.asdict(config),
             "data_fingerprint": data_fingerprint,
         }

@@ -7,12 +7,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ssd_jax._config import Config
+from ssd_jax._config import FAMILY, Config
 from ssd_jax._errors import InputError
 from ssd_jax.data.tokenizer import Tokenizer
 
 FORMAT_VERSION = 1
-FAMILY = "ssd-lm"
 
 
 class StoredModel(NamedTuple):
@@ -22,16 +21,16 @@ class StoredModel(NamedTuple):
     card: bytes = b""  # its README.md, which may hold credit that a copy must keep
 
 
-def header() -> dict[str, Any]:
-    return {"format_version": FORMAT_VERSION, "family": FAMILY}
+def header(config: Config) -> dict[str, Any]:
+    return {"format_version": FORMAT_VERSION, "family": config.model.family}
 
 
 def check_header(about: Mapping[str, Any], source: object) -> None:
-    found = {name: about[name] for name in header()}
-    if found != header():
+    found, (is_known, known) = {name: about[name] for name in ("format_version", "family")}, FAMILY
+    if found["format_version"] != FORMAT_VERSION or not is_known(found["family"]):
         raise InputError(
-            f"{source} is stored as {json.dumps(found)}, and this ssd_jax reads "
-            f"{json.dumps(header())}. Upgrade ssd_jax."
+            f"{source} is stored as {json.dumps(found)}, and this ssd_jax reads version "
+            f"{FORMAT_VERSION} of {known}. Upgrade ssd_jax."
         )
 
 

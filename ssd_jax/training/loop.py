@@ -19,7 +19,7 @@ from ssd_jax._model import LanguageModel
 from ssd_jax.data.dataset import Dataset, fingerprint, split_documents
 from ssd_jax.data.sources import read_documents
 from ssd_jax.data.tokenizer import Tokenizer, build_tokenizer
-from ssd_jax.families.simplex.objective import SimplexObjective
+from ssd_jax.families.registry import FAMILIES
 from ssd_jax.nn.weights import check_shapes
 from ssd_jax.storage.run import RunDirectory
 from ssd_jax.storage.stored import StoredModel, all_finite
@@ -49,7 +49,8 @@ def fit(config: ConfigDict | Mapping[str, Any], workdir: str | os.PathLike[str])
     training, held_out = split_documents(documents, checked.data.validation_fraction)
 
     tokenizer = earlier.tokenizer if earlier else build_tokenizer(checked.tokenizer, training)
-    stepper = Stepper(SimplexObjective(checked, tokenizer.vocab_size), checked)
+    objective = FAMILIES[checked.model.family].objective(checked, tokenizer.vocab_size)
+    stepper = Stepper(objective, checked)
     template = jax.eval_shape(stepper.init, {})
     if checkpoint:
         state = from_checkpoint(checkpoint, step, template)

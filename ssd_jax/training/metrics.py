@@ -5,11 +5,10 @@ import logging
 from pathlib import Path
 from typing import Any, Self
 
-from rich import progress
-from rich.console import Console
 from tensorboardX import SummaryWriter
 
 from ssd_jax._errors import explained
+from ssd_jax._progress import progress_bar
 from ssd_jax.storage.run import RunDirectory, replace_text
 
 log = logging.getLogger(__name__)
@@ -29,19 +28,7 @@ class Reporter:
         _forget_after(run.metrics, first_step)
         self._path, self._last_step = run.metrics, last_step
         self._board = SummaryWriter(str(run.tensorboard.resolve()), purge_step=first_step + 1)
-        console = Console(stderr=True)
-        self._bar = progress.Progress(
-            progress.BarColumn(),
-            progress.MofNCompleteColumn(),
-            progress.TimeElapsedColumn(),
-            progress.TimeRemainingColumn(),
-            progress.TextColumn("left"),
-            console=console,
-            disable=not console.is_terminal,
-            transient=True,
-            redirect_stdout=False,
-            speed_estimate_period=300,
-        )
+        self._bar = progress_bar()
         self._task = self._bar.add_task("", total=last_step, completed=first_step)
 
     def __enter__(self) -> Self:

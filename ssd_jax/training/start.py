@@ -1,10 +1,10 @@
-"""Starting a run from trained weights: a masked LM, or another diffusion model."""
+"""Starting a run from trained weights: a masked LM, GPT-2, or another model of its family."""
 
 import dataclasses
 import logging
 from typing import NamedTuple
 
-from ssd_jax._config import Config
+from ssd_jax._config import SSD_LM, Config
 from ssd_jax._errors import InputError
 from ssd_jax.data.tokenizer import Tokenizer, from_hub
 from ssd_jax.nn.weights import Weights
@@ -42,12 +42,17 @@ def shaped_like(config: Config, other: Config) -> Config:
 
 def read_start(config: Config) -> Start:
     name, found = config.model.init_from, find_model(config.model.init_from)
+    is_diffusion = config.model.family == SSD_LM
     if isinstance(found, Source):
-        base = read_pretrained(found, "masked LM")
+        base = read_pretrained(found, "masked LM" if is_diffusion else "causal LM")
         theirs, tokenizer = Config(model=base.config, diffusion=config.diffusion), base.tokenizer
-        weights = base.weights | {"simplex_table": base.weights["word_table"]}
+        weights = base.weights | (
+            {"simplex_table": base.weights["word_table"]} if is_diffusion else {}
+        )
     else:
         theirs, tokenizer, weights = found.config, found.tokenizer, dict(found.weights)
+    if theirs.model.family != config.model.family:
+        raise InputError(f"To start from {name}, set model.family={theirs.model.family}.")
     if config.tokenizer.name and from_hub(config.tokenizer.name).pieces != tokenizer.pieces:
         raise InputError(
             f"The weights of {name} are for other tokens than those of {config.tokenizer.name}. "
@@ -71,8 +76,7 @@ def read_start(config: Config) -> Start:
     weights |= {key: weights[key][: tokenizer.vocab_size] for key in _BY_TOKEN if key in weights}
 
     log.info(
-        "Starting from the %s %s, which decides the tokenizer and %s.",
-        "masked LM" if isinstance(found, Source) else "diffusion model",
+        "Starting from %s, which decides the tokenizer and %s.",
         name,
         ", ".join(f"model.{key}={getattr(theirs.model, key)}" for key in _SHAPE),
     )

@@ -79,8 +79,3 @@ class Denoiser(nnx.Module):
 
         hidden, _ = self.transformer(x, positions, mask, cache, dropout_key)
         return self.head(hidden[-noisy_count:], self.word_table[...]).reshape(noisy.shape)
-
-
-def abstract_denoiser(config: Config, vocab_size: int) -> Denoiser:
-    """The module with shapes in place of weights."""
-    return nnx.eval_shape(lambda: Denoiser(config, vocab_size, nnx.Rngs(0)))

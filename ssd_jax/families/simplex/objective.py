@@ -11,7 +11,7 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 from ssd_jax._config import Config
 from ssd_jax.families.base import Total
 from ssd_jax.families.simplex import schedule
-from ssd_jax.families.simplex.network import Denoiser, abstract_denoiser
+from ssd_jax.families.simplex.network import Denoiser
 from ssd_jax.families.simplex.process import add_noise, one_hot, to_simplex
 from ssd_jax.nn.layers import split_key
 from ssd_jax.nn.weights import Weights, weights_of, with_weights
@@ -30,7 +30,7 @@ class NoisedBlocks(NamedTuple):
 class SimplexObjective:
     def __init__(self, config: Config, vocab_size: int) -> None:
         self.config, self.diffusion, self.vocab_size = config, config.diffusion, vocab_size
-        self.template = abstract_denoiser(config, vocab_size)
+        self.template = nnx.eval_shape(lambda: Denoiser(config, vocab_size, nnx.Rngs(0)))
         self.levels = schedule.levels(
             self.diffusion.timesteps, self.diffusion.placement, vocab_size
         )

@@ -5,14 +5,14 @@ from typing import NamedTuple, Self
 import jax
 import jax.numpy as jnp
 from flax import struct
-from jaxtyping import Array, Float, Int, Key, PRNGKeyArray
+from jaxtyping import Array, Float, Int, Key
 
 from ssd_jax._config import SampleConfig
 from ssd_jax.families.base import NOT_FINITE, Context
+from ssd_jax.families.projections import Projection
 from ssd_jax.families.simplex import schedule
 from ssd_jax.families.simplex.network import Denoiser
 from ssd_jax.families.simplex.process import add_noise, to_simplex
-from ssd_jax.families.simplex.projections import PROJECTIONS, Projected
 from ssd_jax.guidance.steering import UNSTEERED, Brief
 from ssd_jax.nn.attention import Cache
 
@@ -44,22 +44,16 @@ def denoise(
 class SimplexSampler(struct.PyTreeNode):
     network: Denoiser
     levels: schedule.Levels
-    top_p: Float[Array, ""]
-    min_p: Float[Array, ""]
-    temperature: Float[Array, ""]
+    project: Projection
     block_size: int = struct.field(pytree_node=False)
-    projection: str = struct.field(pytree_node=False)
 
     @classmethod
     def create(cls, network: Denoiser, settings: SampleConfig) -> Self:
         return cls(
             network=network,
             levels=schedule.levels(settings.steps, settings.placement, network.vocab_size),
-            top_p=jnp.float32(settings.top_p),
-            min_p=jnp.float32(settings.min_p),
-            temperature=jnp.float32(max(settings.temperature, 1e-6)),
+            project=Projection.create(settings),
             block_size=settings.block_size or network.diffusion.block_size,
-            projection=settings.projection if settings.temperature > 0 else "greedy",
         )
 
     @property
@@ -97,7 +91,7 @@ class SimplexSampler(struct.PyTreeNode):
         logits = denoise(self.network, memory, state.noisy, jnp.full(len(keys), time), feedback)
         logits = brief.guide(logits, memory.context, time, index)
         is_sound = jnp.isfinite(logits).all(axis=-1) & (state.tokens != NOT_FINITE)
-        logits, chosen, tokens = brief.project(self._project, logits, position_keys)
+        logits, chosen, tokens = brief.project(self.project, logits, position_keys)
 
         scale = diffusion.simplex_scale
         clean = to_simplex(chosen, scale)
@@ -106,11 +100,6 @@ class SimplexSampler(struct.PyTreeNode):
 
     def finish(self, state: BlockState) -> Int[Array, "batch block"]:
         return state.tokens
-
-    def _project(self, logits: Float[Array, " vocab"], key: PRNGKeyArray) -> Projected:
-        likely = logits >= logits.max() + jnp.log(self.min_p)
-        tempered = jnp.where(likely, logits / self.temperature, -jnp.inf)
-        return PROJECTIONS[self.projection](tempered, self.top_p, key)
 
     def _unit_noise(self, keys: Key[Array, " batch"]) -> Float[Array, "batch block vocab"]:
         # Always float32: bfloat16 normals have no tails, and softmax(x_t) is all tail.

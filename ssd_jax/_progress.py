@@ -1,0 +1,20 @@
+"""A progress bar on standard error, which shows only in a terminal."""
+
+from rich import progress
+from rich.console import Console
+
+
+def progress_bar() -> progress.Progress:
+    console = Console(stderr=True)
+    return progress.Progress(
+        progress.BarColumn(),
+        progress.MofNCompleteColumn(),
+        progress.TimeElapsedColumn(),
+        progress.TimeRemainingColumn(),
+        progress.TextColumn("left"),
+        console=console,
+        disable=not console.is_terminal,
+        transient=True,
+        redirect_stdout=False,
+        speed_estimate_period=300,
+    )

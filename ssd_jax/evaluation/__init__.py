@@ -1,0 +1,1 @@
+"""Scores samples in the terms that the papers use."""

@@ -1,0 +1,80 @@
+"""Samples to score, from our own files, the SSD-LM authors' files or plain text."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ssd_jax._errors import InputError
+from ssd_jax.data.files import Record, check_size, find_column, no_column, read_records
+from ssd_jax.data.prompts import PROMPT_COLUMNS
+
+MAX_ENTRIES = 10**6
+_GOLD_COLUMNS = ("gold", "gold_string")
+
+
+class Entry(NamedTuple):
+    text: str
+    prompt: str = ""
+    gold: tuple[str, ...] = ()  # human continuations; the first stands for human text
+    label: str | int | None = None  # the one that it should have
+    network_calls: int | None = None
+
+
+def groups_of(entries: Sequence[Entry]) -> list[list[int]]:
+    """The indices of each prompt's samples. Equal prompts with other gold are other prompts."""
+    groups: dict[Any, list[int]] = {}
+    for index, entry in enumerate(entries):
+        groups.setdefault((entry.prompt, entry.gold), []).append(index)
+    return list(groups.values())
+
+
+def as_gold(value: Any, place: str) -> tuple[str, ...]:
+    texts = [value] if isinstance(value, str) else value
+    if not (isinstance(texts, list | tuple) and texts and all(isinstance(x, str) for x in texts)):
+        raise InputError(f"{place}: gold must be a string or a list of them, not {value!r:.40}.")
+    return tuple(texts)
+
+
+def read_entries(
+    path: Path,
+    columns: Sequence[str] = ("text", "string"),
+    gold_column: str | None = None,
+    label_column: str | None = None,
+) -> list[Entry]:
+    if not path.is_file():
+        raise InputError(f"There is no file {path}.")
+    check_size([path])
+    return entries_of(
+        list(read_records(path, columns, lists=True)), path, gold_column, label_column
+    )
+
+
+def entries_of(
+    records: Sequence[Record], path: Path, gold_column: str | None, label_column: str | None
+) -> list[Entry]:
+    if not 0 < len(records) <= MAX_ENTRIES:
+        raise InputError(f"{path} has {len(records):,} texts. Give from 1 to {MAX_ENTRIES:,}.")
+    gold_columns = [gold_column] if gold_column else _GOLD_COLUMNS
+    # Gold on some rows alone would give figures for some other set than the one that is named.
+    needs_gold = gold_column or any(find_column(x.other_fields, gold_columns) for x in records)
+
+    def entry(record: Record) -> Entry:
+        fields, place = record.other_fields, f"{path}, line {record.line}"
+
+        def field(names: Sequence[str], needed: object, default: Any = None) -> Any:
+            name = find_column(fields, names)
+            if name is None and needed:
+                raise no_column(place, list(fields), names)
+            return default if name is None else fields[name]
+
+        prompt = field(PROMPT_COLUMNS, False, "")
+        if not isinstance(prompt, str):
+            raise InputError(f"{place}: the prompt must be a string, not {prompt!r:.40}.")
+        gold = as_gold(field(gold_columns, True), place) if needs_gold else ()
+        label = field([label_column], True) if label_column else None
+        if label_column and type(label) not in (str, int):
+            raise InputError(f"{place}: a label is a name or an index, not {label!r:.40}.")
+        calls = str(fields.get("network_calls"))
+        return Entry(record.text, prompt, gold, label, int(calls) if calls.isdecimal() else None)
+
+    return [entry(record) for record in records]

@@ -1,0 +1,199 @@
+"""Runs every metric that a set of samples allows, and says why the others have no value."""
+
+import functools
+import os
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from jaxtyping import Float
+
+from ssd_jax._config import ANY, DEFAULT_JUDGE, check_value
+from ssd_jax._errors import InputError
+from ssd_jax._progress import progress_bar
+from ssd_jax.evaluation import diversity, references
+from ssd_jax.evaluation.bootstrap import FEWEST_PROMPTS, Estimate, Metric, estimate, percent, ratio
+from ssd_jax.evaluation.entries import MAX_ENTRIES, Entry, as_gold, groups_of
+from ssd_jax.evaluation.judge import Judge, Verdict
+from ssd_jax.evaluation.references import NotComputed
+from ssd_jax.guidance.classifier import Classifier
+from ssd_jax.sampling.generation import Sample
+
+
+class _Sheet:
+    """The scores of one set of texts."""
+
+    def __init__(self, entries: Sequence[Entry]) -> None:
+        self.entries, self.groups = entries, groups_of(entries)
+        self.by_prompt = len(self.groups) >= FEWEST_PROMPTS
+        self.counts = {"samples": len(entries), "empty": sum(not x.text.strip() for x in entries)}
+        self.scores: dict[str, Estimate] = {}
+        self.not_computed: dict[str, str] = {}
+        self.features: Float[np.ndarray, "texts width"] = np.zeros((0, 0))
+
+    def add(self, name: str, result: Metric | Estimate | float) -> None:
+        if isinstance(result, Metric):
+            singly = [[index] for index in range(len(self.entries))]
+            result = estimate(result, self.groups if self.by_prompt else singly)
+        result = result if isinstance(result, Estimate) else Estimate(result)
+        if np.isfinite(result.value):
+            self.scores[name] = result
+        else:
+            self.not_computed[name] = "there is too little text"
+
+    def attempt(self, name: str, compute: Callable[..., Any], *arguments: Any) -> None:
+        try:
+            self.add(name, compute(*arguments))
+        except NotComputed as reason:
+            self.not_computed[name] = str(reason)
+
+    def as_dict(self) -> dict[str, Any]:
+        scores = {name: each.as_dict() for name, each in self.scores.items()}
+        return {"counts": self.counts, "scores": scores, "not_computed": self.not_computed}
+
+
+class Scored(NamedTuple):
+    samples: dict[str, Any]
+    human: dict[str, Any] | None
+
+
+class Evaluator:
+    """Scores samples as `python -m ssd_jax.evaluate` does.
+
+    Args:
+        judge: GPT-2 or an autoregressive model trained here. None skips perplexity and MAUVE.
+        human: Texts to compare with, in place of the samples' gold continuations.
+        training_set: Documents that the samples may have copied from.
+        classifier: Says which samples have their wanted label. A `Classifier`, or a function
+            from a list of texts to their labels.
+    """
+
+    def __init__(
+        self,
+        *,
+        judge: str | os.PathLike[str] | None = DEFAULT_JUDGE,
+        human: Sequence[str] = (),
+        training_set: Sequence[str] = (),
+        classifier: Classifier | Callable[[list[str]], Sequence[Any]] | None = None,
+    ) -> None:
+        self._human = [Entry(text) for text in _texts("human", human)]
+        self._training_set, self._classifier = _texts("training_set", training_set), classifier
+        self._judge = None if judge is None else Judge(judge)
+        self._human_sheet = functools.lru_cache(maxsize=8)(self._alone)
+
+    def score(
+        self,
+        samples: Sequence[Sample | str],
+        *,
+        gold: Sequence[str | Sequence[str]] | None = None,
+        label: str | int | None = None,
+    ) -> dict[str, Any]:
+        """One column of the command's JSON. `gold` has a text, or several, for each sample."""
+        if isinstance(samples, str) or not 0 < len(samples) <= MAX_ENTRIES:
+            raise InputError(f"score takes a list of 1 to {MAX_ENTRIES:,} samples or texts.")
+        if gold is not None and (isinstance(gold, str) or len(gold) != len(samples)):
+            raise InputError(f"gold needs an entry for each of the {len(samples)} samples.")
+        entries = []
+        for index, sample in enumerate(samples):
+            own = () if gold is None else as_gold(gold[index], f"Sample {index}")
+            if isinstance(sample, Sample):
+                entries.append(Entry(sample.text, sample.prompt, own, label, sample.network_calls))
+            else:
+                entries.append(Entry(check_value("A sample", sample, str, ANY), "", own, label))
+        return self._score(entries).samples
+
+    def _score(self, entries: Sequence[Entry]) -> Scored:
+        sheet = self._alone(entries)
+        texts, golds = [each.text for each in entries], [each.gold for each in entries]
+        if golds[0]:
+            sheet.add("bleu", references.bleu(texts, golds))
+            sheet.attempt("rouge_l", references.rouge_l, texts, golds)
+        else:
+            sheet.not_computed |= dict.fromkeys(["bleu", "rouge_l"], "the samples have no gold")
+
+        firsts = [entries[group[0]] for group in sheet.groups if golds[0]]
+        human = self._human or [Entry(x.gold[0], x.prompt, x.gold) for x in firsts]
+        theirs = self._human_sheet(tuple(human)) if human else None
+        if self._judge and theirs:
+            sheet.add("log_perplexity_distance", _log_distance(sheet, theirs))
+            sheet.attempt("mauve", references.mauve, sheet.features, theirs.features)
+        elif self._judge:
+            reason = "there is no human text: give gold continuations, or --human"
+            sheet.not_computed |= dict.fromkeys(["log_perplexity_distance", "mauve"], reason)
+        return Scored(sheet.as_dict(), theirs.as_dict() if theirs else None)
+
+    def _alone(self, entries: Sequence[Entry]) -> _Sheet:
+        """The scores that need no human text."""
+        sheet = _Sheet(entries)
+        texts, wholes = [x.text for x in entries], [x.prompt + x.text for x in entries]
+        if entries[0].label is not None:
+            sheet.add("accuracy", self._accuracy(entries))
+        words = [diversity.words(text) for text in texts]
+        tokens: Sequence[Sequence[Any]] = words
+        if self._judge:
+            tokens = [verdict.tokens for verdict in _judged(self._judge, sheet)]
+
+        for n in (1, 2, 3):
+            # A resampled text would be a repeat of itself, so only whole prompts are resampled.
+            units = sheet.groups if sheet.by_prompt else None
+            sheet.add(f"dist_{n}", estimate(diversity.dist(texts, sheet.groups, n), units))
+        sheet.add("distinct_trigrams", diversity.distinct_trigrams(words))
+        sheet.add("self_bleu", diversity.self_bleu(words))
+        sheet.add("entropy", diversity.entropy(tokens))
+        sheet.add("zipf", diversity.zipf(tokens))
+        sheet.add("repetition", percent([diversity.ends_in_a_loop(each) for each in tokens]))
+        if self._training_set:
+            with_prompts = [diversity.words(whole) for whole in wholes]
+            for name, metric in diversity.overlap(words, with_prompts, self._training_set).items():
+                sheet.add(name, metric)
+        sheet.add("length", ratio([len(each) for each in words]))
+        if None not in (calls := [entry.network_calls for entry in entries]):
+            sheet.add("network_calls", ratio(np.array(calls)))
+        return sheet
+
+    def _accuracy(self, entries: Sequence[Entry]) -> Metric:
+        if self._classifier is None:
+            raise InputError("A label needs a classifier to judge by.")
+        texts = [entry.prompt + entry.text for entry in entries]
+        wanted: list[Any] = [entry.label for entry in entries]
+        if isinstance(self._classifier, Classifier):
+            has_label = self._classifier._has_labels(texts, wanted).tolist()
+        else:
+            has_label = [a == b for a, b in zip(self._classifier(texts), wanted, strict=True)]
+        # An empty sample would be judged by its prompt alone.
+        pairs = zip(has_label, entries, strict=True)
+        return percent([bool(hit and entry.text.strip()) for hit, entry in pairs])
+
+
+def _texts(name: str, texts: Sequence[str]) -> Sequence[str]:
+    if isinstance(texts, str | os.PathLike) or not all(isinstance(x, str) for x in texts):
+        raise InputError(f"{name} is a list of texts.")
+    return texts
+
+
+def _judged(judge: Judge, sheet: _Sheet) -> list[Verdict]:
+    with progress_bar() as bar:
+        task = bar.add_task("", total=len(sheet.entries))
+        verdicts = judge.read(
+            [entry.prompt for entry in sheet.entries],
+            [entry.text for entry in sheet.entries],
+            lambda share: bar.advance(task, share * len(sheet.entries)),
+        )
+    losses, sizes = np.array([(x.losses.sum(), len(x.losses)) for x in verdicts]).T
+    sheet.add("perplexity", ratio(losses, sizes, np.exp))
+    each = np.exp(losses / np.maximum(sizes, 1))
+    sheet.add("mean_perplexity", ratio(each * (sizes > 0), sizes > 0))
+    sheet.features = np.stack([verdict.features for verdict in verdicts])[sizes > 0]
+    sheet.counts["past_the_window"] = sum(verdict.overflowed for verdict in verdicts)
+    sheet.counts["with_unknown_words"] = sum(
+        judge.tokenizer.unknown_id in x.tokens for x in verdicts
+    )
+    return verdicts
+
+
+def _log_distance(ours: _Sheet, theirs: _Sheet) -> Estimate:
+    if not ("perplexity" in ours.scores and "perplexity" in theirs.scores):
+        return Estimate(np.nan)
+    a, b = ours.scores["perplexity"], theirs.scores["perplexity"]
+    draws = None if a.draws is None or b.draws is None else np.abs(np.log(a.draws / b.draws))
+    return Estimate(abs(np.log(a.value / b.value)), draws)

@@ -1,0 +1,75 @@
+"""Scores side by side, as a Markdown table and as JSON."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from tabulate import tabulate
+
+from ssd_jax._cli import printable
+
+Column = Mapping[str, Any]  # counts, scores and not_computed
+
+# Each score's title and decimal places, in the order of the table.
+SCORES = {
+    "accuracy": ("Wanted label, %", 1),
+    "perplexity": ("Perplexity", 1),
+    "mean_perplexity": ("Perplexity, mean of samples", 1),
+    "log_perplexity_distance": ("Log distance from human", 2),
+    "mauve": ("MAUVE", 1),
+    "dist_1": ("Dist-1, %", 1),
+    "dist_2": ("Dist-2, %", 1),
+    "dist_3": ("Dist-3, %", 1),
+    "distinct_trigrams": ("Distinct trigrams, %", 1),
+    "self_bleu": ("Self-BLEU", 1),
+    "entropy": ("Entropy, nats", 2),
+    "zipf": ("Zipf", 2),
+    "repetition": ("Repetition, %", 2),
+    "copied": ("Copied, %", 1),
+    "known_4grams": ("Known 4-grams, %", 1),
+    "bleu": ("BLEU", 1),
+    "rouge_l": ("ROUGE-L", 1),
+    "length": ("Words and marks", 1),
+    "network_calls": ("Network calls", 1),
+    "seconds": ("Seconds a sample", 3),
+}
+_MOST_COLUMNS = 8
+_COUNTS = {
+    "samples": "Samples",
+    "empty": "Empty",
+    "past_the_window": "Past the judge's window",
+    "with_unknown_words": "With words the judge lacks",
+}
+
+
+def _cell(column: Column, name: str) -> str:
+    if name not in column["scores"]:
+        return "n/a" if name in column["not_computed"] else ""
+    numbers = {key: f"{x:,.{SCORES[name][1]}f}" for key, x in column["scores"][name].items()}
+    return ("{value} [{low}, {high}]" if "low" in numbers else "{value}").format_map(numbers)
+
+
+def table(columns: Mapping[str, Column]) -> str:
+    """A column for each set of samples, or a row if they are many. Then why a score is lacking."""
+    rows = [["", *(printable(name).replace("|", "\\|") for name in columns)]]
+    for name, title in _COUNTS.items():
+        counts = [column["counts"].get(name, 0) for column in columns.values()]
+        if any(counts) or name == "empty":
+            rows.append([title, *(f"{count:,}" for count in counts)])
+    for name, (title, _) in SCORES.items():
+        if any(name in column["scores"] for column in columns.values()):
+            rows.append([title, *(_cell(column, name) for column in columns.values())])
+    if len(columns) > _MOST_COLUMNS:
+        rows = [list(row) for row in zip(*rows, strict=True)]
+
+    lacking: dict[str, dict[str, None]] = {}
+    for column in columns.values():
+        for name, reason in column["not_computed"].items():
+            lacking.setdefault(reason, {})[SCORES[name][0].split(",")[0]] = None
+    notes = [f"No {' or '.join(titles)}: {reason}." for reason, titles in lacking.items()]
+    drawn = tabulate(rows, headers="firstrow", tablefmt="github", disable_numparse=True)
+    return "\n".join([drawn, "", "Brackets hold 95% bootstrap intervals.", *notes])
+
+
+def as_json(columns: Mapping[str, Column], **about: Any) -> str:
+    return json.dumps({**about, "results": columns}, indent=2, allow_nan=False) + "\n"

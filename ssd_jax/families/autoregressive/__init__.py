@@ -1,0 +1,1 @@
+"""The baseline: a left-to-right Transformer, such as GPT-2."""
