@@ -40,7 +40,7 @@ class Order(NamedTuple):
 
     settings: dict[str, Any]  # fields of `SampleConfig`; None for the model's own
     guides: Sequence[Guide] = ()
-    controls: Controls = Controls((), (), None, None)
+    controls: Controls = Controls()
     num_samples: int = 1
     best_of: int = 1
     rank_by: Ranking | None = None
