@@ -1,5 +1,6 @@
 import functools
 import http.server
+import re
 import threading
 
 import pytest
@@ -18,6 +19,7 @@ CLEAN = {
     .replace("x,", "x;")
     .replace("y,", "y;")
     .replace("z,", "z;"),
+    "padded.csv": re.sub(r"(?m)^(\w+),", r"\1, ", CSV),
     "one_column.CSV": 'ref\n"Café, near the river."\n"A ""cheap"" pub; £20"\nplain\n',
     "a.tsv": 'mr\tref\nx\tCafé, near the river.\ny\tA "cheap" pub; £20\nz\tplain\n',
     "a.jsonl": JSONL,
@@ -42,6 +44,12 @@ def read(path, **settings):
 def test_files_as_people_save_them(tmp_path, name, habit):
     (tmp_path / name).write_bytes(AS_SAVED[habit](CLEAN[name]).encode())
     assert read(tmp_path / name) == DOCUMENTS
+
+
+def test_a_continuation_in_a_table_keeps_its_space(tmp_path):
+    (tmp_path / "a.csv").write_text("prompt,text\nThe, pub is fine.\n")
+    (record,) = files.read_records(tmp_path / "a.csv", ["text"])
+    assert record.other_fields["prompt"] + record.text == "The pub is fine."
 
 
 @pytest.mark.parametrize(

@@ -110,9 +110,11 @@ def _table(path: Path, content: str, columns: Sequence[str]) -> Iterator[Record]
     assert first_line is not None
     # With one column the header has no separator, and the first of these stands.
     usual_first = "\t,;" if path.suffix.lower() == ".tsv" else ",;\t"
-    delimiter = max(usual_first, key=re.sub(r'"[^"]*"', "", first_line[0]).count)
+    unquoted = re.sub(r'"[^"]*"', "", first_line[0])
+    delimiter = max(usual_first, key=unquoted.count)
 
-    rows = _rows(path, content, delimiter)
+    # A continuation starts with a space of its own, so spaces are padding only if the header's are.
+    rows = _rows(path, content, delimiter, padded=f"{delimiter} " in unquoted)
     _, header = next(rows, (0, []))
     name = find_column(header, columns)
     if name is None:
@@ -129,10 +131,10 @@ def _table(path: Path, content: str, columns: Sequence[str]) -> Iterator[Record]
         yield Record(fields.pop(name), fields, line)
 
 
-def _rows(path: Path, content: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:
+def _rows(path: Path, content: str, delimiter: str, padded: bool) -> Iterator[tuple[int, list[str]]]:
     """The rows that aren't blank, each with the line that it starts on."""
     reader = csv.reader(
-        io.StringIO(content), delimiter=delimiter, skipinitialspace=True, strict=True
+        io.StringIO(content), delimiter=delimiter, skipinitialspace=padded, strict=True
     )
     line = 1
     try:
