@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from ssd_jax._errors import InputError
+from ssd_jax.data.files import JSON_LINES
 
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0a-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]")
 
@@ -32,10 +33,12 @@ def printable(text: str) -> str:
     return _CONTROL_CHARACTERS.sub(lambda match: repr(match[0])[1:-1], text)
 
 
-def prepare_output(path: Path, overwrite: bool) -> None:
+def prepare_output(path: Path, overwrite: bool, json_lines: bool = False) -> None:
     """Finds out before the work, and not after it, that the file can't or shouldn't be written."""
     if path.is_dir():
         raise InputError(f"{path} is a folder. Give the name of a file.")
+    if json_lines and path.suffix.lower() not in JSON_LINES:
+        raise InputError(f"{path} would hold JSON Lines, so give it a name that ends in .jsonl.")
     if path.exists() and not overwrite:
         raise InputError(f"{path} exists. Give another name, or add --overwrite.")
     path.parent.mkdir(parents=True, exist_ok=True)

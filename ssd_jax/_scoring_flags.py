@@ -34,14 +34,14 @@ def evaluator(
     documents = read_documents(data) if args.training_set else []
     return ssd_jax.Evaluator(
         judge=None if args.judge == "none" else args.judge,
-        human=[entry.prompt + entry.text for entry in human],
+        human=human,  # type: ignore[arg-type]  # with their prompts, which is private
         training_set=documents,
         classifier=classifier,
     )
 
 
 def warn_of_glued_words(path: Path, entries: Sequence[Entry]) -> None:
-    """Tables lose the space that a cell starts with, unless it is quoted."""
+    """Spreadsheets and scripts often trim the space that a continuation starts with."""
     pairs = [(x.prompt, text) for x in entries for text in (x.text, *x.gold) if x.prompt and text]
     glued = sum(prompt[-1].isalnum() and text[0].isalnum() for prompt, text in pairs)
     if 3 * glued > len(pairs):

@@ -58,7 +58,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         "seed": _config.SEED,
     }.items():
         _config.check_value(f"--{name}", getattr(args, name), int, rule)
-    _cli.prepare_output(args.output, args.overwrite)
+    _cli.prepare_output(args.output, args.overwrite, json_lines=True)
 
     from ssd_jax.data.prompts import cut_prompts  # after --help, since they import JAX
     from ssd_jax.storage.locate import read_model

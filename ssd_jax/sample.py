@@ -3,6 +3,7 @@
 import argparse
 import dataclasses
 import functools
+import itertools
 import json
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -33,7 +34,7 @@ def _parser() -> _cli.Parser:
         type=Path,
         help="a file: a prompt to a line, or .jsonl, .csv or .tsv with prompt or context_string",
     )
-    add("--output", type=Path, help="write JSON Lines here, in place of printing")
+    add("--output", type=Path, help="a .jsonl file to write, in place of printing")
     add("--overwrite", action="store_true", help="replace --output if it exists")
     add("--num_samples", type=int, default=1, help="for each prompt (default: 1)")
     add("--seed", type=int, default=0, help="(default: 0)")
@@ -81,7 +82,7 @@ def _samples(args: argparse.Namespace, prompts: list[str]) -> Iterator["ssd_jax.
 def main(argv: Sequence[str] | None = None) -> None:
     args = _parser().parse_args(argv)
     if args.output:
-        _cli.prepare_output(args.output, args.overwrite)
+        _cli.prepare_output(args.output, args.overwrite, json_lines=True)
     if args.prompts:
         records = read_prompts(args.prompts)
     else:
@@ -92,8 +93,9 @@ def main(argv: Sequence[str] | None = None) -> None:
         for sample in samples:
             print(_cli.printable(sample.prompt + sample.text), flush=True)
         return
+    first = next(samples)  # if this fails, the file that it would replace is kept
     with args.output.open("w", encoding="utf-8", errors="backslashreplace", buffering=1) as file:
-        for number, sample in enumerate(samples):
+        for number, sample in enumerate(itertools.chain([first], samples)):
             row = _row(sample, records[number // args.num_samples].other_fields)
             file.write(json.dumps(row, ensure_ascii=False) + "\n")
 

@@ -105,7 +105,9 @@ def main(argv: Sequence[str] | None = None) -> None:
         raise ssd_jax.InputError("A label and a classifier go together: give both or neither.")
     prompts = _prompts(args)
 
-    from ssd_jax.evaluation.sweeps import run_sweep  # after --help, since it imports JAX
+    from ssd_jax.evaluation.sweeps import run_sweep  # after --help, since they import JAX
+    from ssd_jax.nn.weights import weights_of
+    from ssd_jax.storage.stored import checksum
 
     guiding = judging = ssd_jax.Classifier(args.classifier) if args.classifier else None
     if args.outside_classifier:
@@ -117,6 +119,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     about = {
         k: str(x) if isinstance(x, Path) else x for k, x in vars(args).items() if k != "output"
     }
+    if guiding:
+        about["the classifier's weights"] = checksum(weights_of(guiding._network))
     print(run_sweep(args.output, about, points, prompts, evaluator))
 
 

@@ -3,11 +3,12 @@
 import json
 import sys
 
+import numpy as np
 import pytest
 from helpers import REFERENCE, python, read_rows, run_config
 
 import ssd_jax
-from ssd_jax import evaluate, prepare, sweep
+from ssd_jax import evaluate, prepare, sample, sweep
 from ssd_jax._config import check_config
 from ssd_jax.data.dataset import split_documents
 from ssd_jax.data.sources import read_documents
@@ -107,9 +108,41 @@ def test_bad_input_names_its_cause(tmp_path, rows, flags, cause):
 
 
 def test_a_table_that_lost_its_leading_spaces_is_reported(tmp_path, caplog):
-    (tmp_path / "a.csv").write_text("prompt,text\nThe food, was cold\n")
+    (tmp_path / "a.csv").write_text("prompt,text\nThe food,was cold\n")
     results(tmp_path / "a.csv")
     assert "1 of 1 continuations join their prompt" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "name, content", [("a.txt", "a\n\nb\n \n"), ("a.csv", 'text\n""\n"a\nb"\n\nc')]
+)
+def test_blank_lines_are_counted_aloud(tmp_path, caplog, name, content):
+    (tmp_path / name).write_text(content)
+    assert results(tmp_path / name)[0]["counts"]["samples"] == 2
+    assert "not read as samples: 2." in caplog.text
+
+
+def test_json_lines_under_another_name_are_neither_written_nor_read_as_text(tmp_path):
+    path = write_rows(tmp_path / "a.txt", [{"text": "a"}])
+    for command in (
+        lambda: results(path),
+        lambda: sample.main([f"--output={tmp_path}/b.txt"]),
+        lambda: prepare.main(["prompts", "--model=demo", f"--output={tmp_path}/b"]),
+    ):
+        with pytest.raises(ssd_jax.InputError, match=r"ends in \.jsonl"):
+            command()
+
+
+def test_a_file_is_at_no_distance_from_itself_as_human_text(tmp_path, tiny_judge):
+    path = write_rows(tmp_path / "a.jsonl", [{"prompt": f"{p} a", "text": " b c"} for p in "defg"])
+    found, _ = results(path, f"--human={path}", judge=tiny_judge)
+    assert found["scores"]["log_perplexity_distance"]["value"] == 0
+
+
+@pytest.mark.parametrize("kind", [iter, np.array])
+def test_texts_may_come_in_any_iterable(kind):
+    evaluator = ssd_jax.Evaluator(judge=None, training_set=kind(["a b", "c"]))
+    assert evaluator.score(["a b", "d"])["scores"]["copied"]["value"] == 50
 
 
 def test_prompts_are_cut_from_the_runs_held_out_text(finished_run, tmp_path):
@@ -167,9 +200,17 @@ def test_a_sweep_of_guidance_plots_control_and_checks_every_point_first(finished
     with pytest.raises(ssd_jax.InputError, match="top_p"):
         sweep.main([*flags, "--top_p", "0.5", "2"])
     assert not (tmp_path / "s").exists()
-    sweep.main(flags)
-    assert read_rows(tmp_path / "s/points/1.jsonl") != read_rows(tmp_path / "s/points/2.jsonl")
+    corpus = tmp_path / "corpus.txt"
+    corpus.write_text("no sample says this")
+    sweep.main([*flags, f"--training_set={corpus}"])
+    plain, guided = ([x["text"] for x in read_rows(tmp_path / f"s/points/{n}.jsonl")] for n in "12")
+    assert plain != guided
     assert (tmp_path / "s/control_fluency.png").exists()
+
+    corpus.write_text("\n".join(plain))  # kept samples are scored again
+    sweep.main([*flags, f"--training_set={corpus}"])
+    found = json.loads((tmp_path / "s/scores.json").read_text())["results"]
+    assert found["guidance_strength=0"]["scores"]["copied"]["value"] == 100
 
 
 @pytest.mark.parametrize("command", ["evaluate", "prepare", "sweep"])

@@ -169,6 +169,15 @@ def test_the_bridge(tmp_path):
     assert not bridge.exact[ours._backend.token_to_id("$")]  # [UNK]
 
 
+def test_the_bridge_keeps_robertas_first_word_whole(tmp_path):
+    table = np.random.default_rng(0).normal(size=(write_wordpiece(tmp_path), 3))
+    ours, theirs = from_hub(str(REFERENCE / "classifier")), from_hub(str(tmp_path))
+    bridged = build_bridge(ours, theirs, table).table
+    for token, part in {"A": "a", "a": "##a"}.items():
+        expected = table[theirs._backend.token_to_id(part)]
+        np.testing.assert_array_equal(bridged[ours._backend.token_to_id(token)], expected)
+
+
 def test_best_of_keeps_the_best_of_each_samples_own_candidates(model, classifier):
     prompts, guide = ["a", "b c"], classifier.guide("negative", strength=0)
     candidates = model.generate(prompts, num_samples=6)

@@ -29,6 +29,8 @@ def test_dist_is_over_each_prompts_words():
     # {a, b, c}, {ab, ba, bc} and {aba, bab, abc} of 7 words; one of each of 3 words.
     assert found == pytest.approx([100 * (3 / 7 + 1 / 3) / 2] * 3)
     assert value(diversity.dist(["a b c d"], [[0]], 3)) == 50
+    # As in the authors' code, a space at the start makes an empty word.
+    assert value(diversity.dist([" a a a"], [[0]], 1)) == 50
 
 
 def test_distinct_trigrams_ignore_case_and_split_off_punctuation():

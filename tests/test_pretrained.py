@@ -109,6 +109,16 @@ def test_shards_and_leftovers_change_nothing(folder, logits):
     np.testing.assert_array_equal(logits_of(folder), logits)
 
 
+def test_weights_that_are_not_finite_are_neither_opened_nor_converted(folder, tmp_path):
+    tensors = take_tensors(folder)
+    tensors["classifier.dense.bias"] = tensors["classifier.dense.bias"] * np.nan
+    save_file(tensors, folder / "model.safetensors")
+    with pytest.raises(ssd_jax.InputError, match=r"classifier\.dense\.bias that are not finite"):
+        ssd_jax.Classifier(folder)
+    with pytest.raises(ssd_jax.InputError, match=r"classifier\.dense\.bias that are not finite"):
+        convert.main([f"--model={folder}", f"--output={tmp_path}/new"])
+
+
 def test_bfloat16_files(folder, logits):
     rounded = {name: x.astype(ml_dtypes.bfloat16) for name, x in take_tensors(folder).items()}
     save_file(rounded, folder / "model.safetensors")

@@ -1,4 +1,5 @@
 import dataclasses
+import re
 
 import jax
 import jax.numpy as jnp
@@ -66,6 +67,16 @@ def test_stopping_cuts_the_same_text_at_its_end_token(model):
         assert short.tokens == long.tokens[: long.tokens.index(end) if short.ended else None]
 
 
+def test_a_line_break_stands_between_documents(model):
+    samples = model.generate(num_samples=16, max_new_tokens=24, temperature=10.0, stop_at_end=False)
+    for sample in samples:
+        first, *others = re.split("</?s>", model.decode(sample.tokens))
+        assert sample.text.split("\n") == [first.removeprefix(" ")] + [
+            each.removeprefix(" ") for each in others if each
+        ]
+    assert any("\n" in sample.text for sample in samples)
+
+
 def test_new_prompts_seeds_and_settings_compile_nothing(monkeypatch):
     traces, start = [], SimplexSampler.start
     monkeypatch.setattr(SimplexSampler, "start", lambda *a: traces.append(1) or start(*a))
@@ -117,7 +128,7 @@ def test_min_p_cuts_the_tail_before_the_temperature_flattens_it(model):
     def project(projection):
         settings = SampleConfig(projection=projection, min_p=0.1, temperature=2.0, top_p=1.0)
         sampler = SimplexSampler.create(model._network, settings)
-        return jax.jit(jax.vmap(sampler._project, (None, 0)))(logits, keys)
+        return jax.jit(jax.vmap(sampler.project, (None, 0)))(logits, keys)
 
     counts = np.bincount(project("sampling")[1])
     assert stats.chisquare(counts, len(keys) * np.array([8, 4, 3]) / 15).pvalue > 1e-3

@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 from ssd_jax._errors import InputError
 
 MAX_BYTES = 2 * 10**9
-SUFFIXES = (".txt", ".text", ".md", ".jsonl", ".ndjson", ".csv", ".tsv")
+JSON_LINES, TABLES = (".jsonl", ".ndjson"), (".csv", ".tsv")
+SUFFIXES = (".txt", ".text", ".md", *JSON_LINES, *TABLES)
 _OTHER_FORMATS = (".json", ".parquet", ".gz", ".zip", ".xlsx", ".xls", ".docx", ".pdf", ".arrow")
 _FORMATS = "Use plain text, JSON Lines (.jsonl), .csv or .tsv."
 
@@ -42,9 +43,9 @@ def read_records(
     if suffix in _OTHER_FORMATS:
         raise InputError(f"{path}: {suffix} files can't be read. {_FORMATS}")
     content = _read_text(path)
-    if suffix in (".jsonl", ".ndjson"):
+    if suffix in JSON_LINES:
         return _json_lines(path, content, columns, lists)
-    if suffix in (".csv", ".tsv"):
+    if suffix in TABLES:
         return _table(path, content, columns)
     separator = {"line": r"\n", "paragraph": r"\n\s*\n", "file": r"\Z"}[text_unit]
     texts = enumerate(re.split(separator, content), start=1)
@@ -131,7 +132,9 @@ def _table(path: Path, content: str, columns: Sequence[str]) -> Iterator[Record]
         yield Record(fields.pop(name), fields, line)
 
 
-def _rows(path: Path, content: str, delimiter: str, padded: bool) -> Iterator[tuple[int, list[str]]]:
+def _rows(
+    path: Path, content: str, delimiter: str, padded: bool
+) -> Iterator[tuple[int, list[str]]]:
     """The rows that aren't blank, each with the line that it starts on."""
     reader = csv.reader(
         io.StringIO(content), delimiter=delimiter, skipinitialspace=padded, strict=True

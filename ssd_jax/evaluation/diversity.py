@@ -29,7 +29,7 @@ def dist(texts: Sequence[str], groups: Sequence[Sequence[int]], n: int) -> Metri
     """The SSD-LM authors' Dist-n: a prompt's distinct n-grams over its *words*, then the mean."""
     shares, counted = np.zeros((2, len(texts)))
     for group in groups:
-        split = [texts[index].split() for index in group]
+        split = [texts[index].split(" ") for index in group if texts[index].strip()]
         if total := sum(map(len, split)):
             distinct = {gram for each in split for gram in ngrams(each, n)}
             shares[group[0]], counted[group[0]] = len(distinct) / total, 1

@@ -1,12 +1,23 @@
 """Samples to score, from our own files, the SSD-LM authors' files or plain text."""
 
+import logging
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from ssd_jax._errors import InputError
-from ssd_jax.data.files import Record, check_size, find_column, no_column, read_records
+from ssd_jax.data.files import (
+    JSON_LINES,
+    TABLES,
+    Record,
+    check_size,
+    find_column,
+    no_column,
+    read_records,
+)
 from ssd_jax.data.prompts import PROMPT_COLUMNS
+
+log = logging.getLogger(__name__)
 
 MAX_ENTRIES = 10**6
 _GOLD_COLUMNS = ("gold", "gold_string")
@@ -44,9 +55,24 @@ def read_entries(
     if not path.is_file():
         raise InputError(f"There is no file {path}.")
     check_size([path])
-    return entries_of(
-        list(read_records(path, columns, lists=True)), path, gold_column, label_column
-    )
+    records = list(read_records(path, columns, lists=True))
+    entries = entries_of(records, path, gold_column, label_column)
+    if path.suffix.lower() not in JSON_LINES and not records[0].other_fields:
+        _check_bare_texts(path, [record.text for record in records])
+    return entries
+
+
+def _check_bare_texts(path: Path, texts: Sequence[str]) -> None:
+    """Plain text, or one column, can't tell an empty sample from a blank line."""
+    if all(text.startswith('{"') and text.rstrip().endswith("}") for text in texts):
+        raise InputError(f"{path} looks like JSON Lines. Give it a name that ends in .jsonl.")
+    with path.open(encoding="utf-8") as file:
+        lines = sum(1 for _ in file) - (path.suffix.lower() in TABLES)
+    if blank := lines - sum(1 + text.count("\n") for text in texts):
+        log.warning(
+            f"Blank lines in {path}, which are not read as samples: {blank:,}. "
+            "To have empty samples counted, use JSON Lines."
+        )
 
 
 def entries_of(

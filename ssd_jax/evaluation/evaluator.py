@@ -2,7 +2,7 @@
 
 import functools
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -72,12 +72,16 @@ class Evaluator:
         self,
         *,
         judge: str | os.PathLike[str] | None = DEFAULT_JUDGE,
-        human: Sequence[str] = (),
-        training_set: Sequence[str] = (),
+        human: Iterable[str] = (),
+        training_set: Iterable[str] = (),
         classifier: Classifier | Callable[[list[str]], Sequence[Any]] | None = None,
     ) -> None:
-        self._human = [Entry(text) for text in _texts("human", human)]
-        self._training_set, self._classifier = _texts("training_set", training_set), classifier
+        self._human = [
+            Entry(each) if isinstance(each, str) else Entry(each.text, each.prompt)
+            for each in _listed("human", human, (str, Entry))
+        ]
+        self._training_set = _listed("training_set", training_set, (str,))
+        self._classifier = classifier
         self._judge = None if judge is None else Judge(judge)
         self._human_sheet = functools.lru_cache(maxsize=8)(self._alone)
 
@@ -165,10 +169,12 @@ class Evaluator:
         return percent([bool(hit and entry.text.strip()) for hit, entry in pairs])
 
 
-def _texts(name: str, texts: Sequence[str]) -> Sequence[str]:
-    if isinstance(texts, str | os.PathLike) or not all(isinstance(x, str) for x in texts):
-        raise InputError(f"{name} is a list of texts.")
-    return texts
+def _listed(name: str, texts: Iterable[Any], kinds: tuple[type, ...]) -> list[Any]:
+    if isinstance(texts, Iterable) and not isinstance(texts, str):
+        texts = list(texts)
+        if all(isinstance(each, kinds) for each in texts):
+            return texts
+    raise InputError(f"{name} is a list of texts.")
 
 
 def _judged(judge: Judge, sheet: _Sheet) -> list[Verdict]:

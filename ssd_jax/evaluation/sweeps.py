@@ -10,12 +10,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import jax
+
 from ssd_jax._errors import InputError, explained
 from ssd_jax._model import LanguageModel
 from ssd_jax.evaluation import plots, report
 from ssd_jax.evaluation.entries import Entry
 from ssd_jax.evaluation.evaluator import Evaluator
-from ssd_jax.sampling.generation import Order
+from ssd_jax.sampling.generation import Order, Sample
 from ssd_jax.storage.run import replace_text
 from ssd_jax.storage.stored import checksum
 
@@ -45,7 +47,8 @@ def run_sweep(
 ) -> str:
     """Writes the samples, scores, table and plots, and returns the table.
 
-    Finished points are kept. `about` must hold all that decides them, besides weights and prompts.
+    Samples are kept, and scored again. `about` must hold all that decides them, besides the
+    models' weights and the prompts.
     """
     texts = [prompt.prompt for prompt in prompts]
     for point in points:
@@ -56,15 +59,16 @@ def run_sweep(
 
     columns: dict[str, Any] = {}
     for number, point in enumerate(points, start=1):
-        path = folder / "points" / f"{number}.json"
+        log.info("Point %d of %d: %s", number, len(points), point.name)
+        path = folder / "points" / f"{number}.jsonl"
+        asked = [prompt for prompt in prompts for _ in range(point.order.num_samples)]
         if not path.exists():
-            log.info("Point %d of %d: %s", number, len(points), point.name)
-            result = _measure(point, prompts, evaluator, path.with_suffix(".jsonl"))
-            replace_text(path, json.dumps(result))
-        with explained(f"{path} is damaged", "Delete it to run that point again."):
-            result = json.loads(path.read_text(encoding="utf-8"))
-            columns |= {"human": result["human"]} if result["human"] else {}
-            columns[point.name] = result["samples"] | {"settings": point.varied}
+            _write_samples(path, asked, *_timed_samples(point, texts))
+        entries, seconds = _read_samples(path, asked)
+        column, human = evaluator._score(entries)
+        column["scores"]["seconds"] = {"value": seconds}
+        columns |= {"human": human} if human else {}
+        columns[point.name] = column | {"settings": point.varied}
 
     drawn = report.table(columns)
     replace_text(folder / "table.md", drawn + "\n")
@@ -89,24 +93,46 @@ def _claim(folder: Path, about: Mapping[str, Any]) -> None:
     (folder / "points").mkdir(exist_ok=True)
 
 
-def _measure(
-    point: Point, prompts: Sequence[Entry], evaluator: Evaluator, samples_file: Path
-) -> dict[str, Any]:
-    order, texts = point.order, [prompt.prompt for prompt in prompts]
+def _timed_samples(point: Point, texts: Sequence[str]) -> tuple[list[Sample], float]:
+    """The samples, and the mean seconds that one took, without compiling."""
+    order = point.order
     in_a_batch = math.ceil(order.batch_size / order.best_of)
     warm_up = order._replace(num_samples=min(order.num_samples, in_a_batch))
     list(point.model._stream(texts[: math.ceil(in_a_batch / order.num_samples)], warm_up))
-    clock = time.perf_counter()
-    samples = list(point.model._stream(texts, order))
-    seconds = (time.perf_counter() - clock) / len(samples)
 
-    entries, lines = [], []
-    for number, sample in enumerate(samples):
-        prompt = prompts[number // order.num_samples]
-        entries.append(prompt._replace(text=sample.text, network_calls=sample.network_calls))
-        gold = {"gold": prompt.gold} if prompt.gold else {}
-        lines.append(json.dumps(dataclasses.asdict(sample) | gold) + "\n")
-    replace_text(samples_file, "".join(lines))
-    scored = evaluator._score(entries)
-    scored.samples["scores"]["seconds"] = {"value": seconds}
-    return scored._asdict()
+    compiling: list[tuple[float, float]] = []  # later batches may be of other lengths
+
+    def note(event: str, start_time: float, end_time: float, **_: str | int) -> None:
+        if event.startswith("/jax/core/compile/"):
+            # A function's tracing holds that of the functions it calls, which end before it.
+            compiling[:] = [span for span in compiling if span[0] < start_time]
+            compiling.append((start_time, end_time))
+
+    jax.monitoring.register_event_time_span_listener(note)
+    try:
+        clock = time.perf_counter()
+        samples = list(point.model._stream(texts, order))
+        seconds = time.perf_counter() - clock - sum(end - start for start, end in compiling)
+    finally:
+        jax.monitoring.unregister_event_time_span_listener(note)
+    return samples, seconds / len(samples)
+
+
+def _write_samples(
+    path: Path, asked: Sequence[Entry], samples: Sequence[Sample], seconds: float
+) -> None:
+    rows = [
+        dataclasses.asdict(sample) | {"seconds": seconds} | ({"gold": x.gold} if x.gold else {})
+        for x, sample in zip(asked, samples, strict=True)
+    ]
+    replace_text(path, "".join(json.dumps(row) + "\n" for row in rows))
+
+
+def _read_samples(path: Path, asked: Sequence[Entry]) -> tuple[list[Entry], float]:
+    with explained(f"{path} is damaged", "Delete it to run that point again."):
+        rows = list(map(json.loads, path.read_text(encoding="utf-8").splitlines()))
+        entries = [
+            prompt._replace(text=row["text"], network_calls=row["network_calls"])
+            for prompt, row in zip(asked, rows, strict=True)
+        ]
+        return entries, rows[0]["seconds"]

@@ -20,7 +20,11 @@ def build_bridge(
     texts = [piece.decode(errors="ignore") for piece in ours.pieces]
     parts = theirs.encode(texts)
     by_piece = {piece: id_ for id_, piece in enumerate(theirs.pieces)}
+    # GPT-2 and RoBERTa put no space before a text's first word, so a capital is the sign of one.
+    spaces_first_word = ours.pieces[ours.encode(["a"])[0][0]].startswith(b" ")
     for id_, (piece, text) in enumerate(zip(ours.pieces, texts, strict=True)):
+        if text[:1].isupper() and not spaces_first_word:
+            continue
         # Encoded alone, the inside of a word would pass for a whole one: "ing", and not "##ing".
         # Punctuation is left as encoded, since BERT has rows for "##." that it never uses.
         is_whole = text.encode() == piece

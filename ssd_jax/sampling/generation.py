@@ -126,10 +126,18 @@ def _sample(
     written: Continuation,
     calls: int,
 ) -> Sample:
+    documents: list[list[int]] = [[]]
+    for token in written.tokens:
+        if token in (tokenizer.start_id, tokenizer.end_id):
+            documents.append([])
+        else:
+            documents[-1].append(token)
     # Decoded after the prompt, since some tokenizers space a token by what comes before it.
     before = tokenizer.decode(context[1:])
-    whole = tokenizer.decode(context[1:] + written.tokens)
+    whole = tokenizer.decode(context[1:] + documents[0])
     text = whole[len(os.path.commonprefix([before, whole])) :]
+    # A line break, since a judge would read "</s>" as four tokens of text.
+    text += "".join("\n" + tokenizer.decode(ids).removeprefix(" ") for ids in documents[1:] if ids)
     if not prompt or prompt[-1].isspace():
         text = text.removeprefix(" ")
     return Sample(prompt, text, written.tokens, written.ended, max(len(context) - room, 0), calls)

@@ -14,6 +14,8 @@ from ssd_jax._config import check_config
 from ssd_jax._errors import InputError, explained
 from ssd_jax.data.tokenizer import Tokenizer, hub_tokenizer
 from ssd_jax.storage import card, stored
+from ssd_jax.storage.architectures import Task
+from ssd_jax.storage.pretrained import read_pretrained
 from ssd_jax.storage.source import Source, Tensors
 from ssd_jax.storage.stored import StoredModel
 
@@ -34,6 +36,8 @@ def check_output(folder: Path, dtype: str) -> None:
 
 
 def _cast(tensors: Tensors, dtype: str) -> Tensors:
+    if not stored.all_finite(tensors):
+        raise InputError("Some weights are not finite, so the model is damaged.")
     # safetensors writes an array's memory as it lies, so it must be contiguous.
     with np.errstate(over="ignore"):
         cast = {name: np.ascontiguousarray(x, dtype) for name, x in tensors.items()}
@@ -77,8 +81,12 @@ def write_export(folder: Path, model: StoredModel, dtype: str) -> None:
 def copy_as_safetensors(source: Source, folder: Path, dtype: str) -> None:
     """A model in transformers' layout, such as a classifier, stays in that layout."""
     check_output(folder, dtype)
-    config, tokenizer = source.config(), hub_tokenizer(source.name)
-    weights = _cast(source.tensors(), dtype)
+    config, tensors = source.config(), source.tensors()
+    task: Task = "causal LM" if config["model_type"] == "gpt2" else "masked LM"
+    if any(name.startswith("classifier.") for name in tensors):
+        task = "sequence classifier"
+    read_pretrained(source, task)  # what can't be opened isn't copied
+    weights, tokenizer = _cast(tensors, dtype), hub_tokenizer(source.name)
     with _writing(folder) as draft:
         (draft / _WEIGHTS).write_bytes(safetensors.numpy.save(weights, {"format": "pt"}))
         tokenizer.save_pretrained(draft)

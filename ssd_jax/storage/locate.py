@@ -49,7 +49,8 @@ def read_model(name: str | os.PathLike[str]) -> StoredModel:
     if found.config()["model_type"] != "gpt2":
         raise InputError(
             f"{name} is not a diffusion model or GPT-2: it is in transformers' layout, with no "
-            "embed_sum_layer.pt. To train one from a masked LM, use --config.model.init_from."
+            "embed_sum_layer.pt. To train one from a RoBERTa, BERT or DistilBERT masked LM, use "
+            "--config.model.init_from."
         )
     gpt2 = read_pretrained(found, "causal LM")
     weights = gpt2.weights | {"word_table": gpt2.weights["word_table"][: gpt2.tokenizer.vocab_size]}

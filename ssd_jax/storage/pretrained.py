@@ -132,6 +132,8 @@ def _convert(source: Source, tensors: Tensors, theirs: Any, task: Task, shapes: 
                 "which doesn't fit its config.json."
             )
         weights[ours] = np.ascontiguousarray(arranged, np.float32)
+        if not np.isfinite(weights[ours]).all():
+            raise InputError(f"{source} has values in {stored_as[name]} that are not finite.")
     for name in sorted(stored_as.keys() - set(names.values())):
         if not re.fullmatch(architecture.unused, name):
             raise InputError(f"{source} has a tensor {stored_as[name]} that a {task} doesn't.")
