@@ -31,7 +31,7 @@ def add_to(parser: argparse.ArgumentParser) -> None:
     add("--classifier", help="Hub id or folder of a RoBERTa, BERT or DistilBERT classifier")
     add("--label", help="steer toward this label: its name or its index")
     add("--avoid_label", metavar="LABEL", help="steer away from this label")
-    add("--guidance_strength", dest="strength", type=float, help="nats (default: 4); 0 only ranks")
+    add("--guidance_strength", dest="strength", type=float, help="nats (default: 8); 0 only ranks")
     add("--guidance_weight", dest="weight", type=float, help="the paper's λ, in place of strength")
     add(
         "--guidance_during",

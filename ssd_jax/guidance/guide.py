@@ -15,7 +15,7 @@ from ssd_jax._errors import InputError
 from ssd_jax.data.tokenizer import Tokenizer
 from ssd_jax.families.base import Context
 
-DEFAULT_STRENGTH = 4.0
+DEFAULT_STRENGTH = 8.0
 
 
 class Draft(NamedTuple):
