@@ -22,6 +22,8 @@ from ssd_jax.data.files import read_records
 from ssd_jax.data.prompts import read_prompts
 from ssd_jax.evaluation.entries import Entry
 from ssd_jax.evaluation.sweeps import Point, run_sweep
+from ssd_jax.guidance.controls import Controls
+from ssd_jax.guidance.guide import DEFAULT_STRENGTH
 from ssd_jax.nn.padding import padded_batches
 from ssd_jax.sampling.generation import Order
 from ssd_jax.storage.pretrained import read_pretrained
@@ -36,11 +38,11 @@ def train(sentences: Sequence[str], workdir: Path) -> ssd_jax.LanguageModel:
     (workdir / "reviews.txt").write_text("\n".join(sentences), encoding="utf-8")
     config = ssd_jax.default_config()
     config.data.path = str(workdir / "reviews.txt")
-    config.tokenizer.update(vocab_size=2048, tidy_spaces=True)
-    config.model.update(layers=3, width=128, heads=4, mlp_width=384, max_length=24)
+    config.tokenizer.update(vocab_size=4096, tidy_spaces=True)
+    config.model.update(layers=3, width=160, heads=4, mlp_width=480, max_length=24)
     config.optimizer.update(learning_rate=6e-3, weight_decay=0.1, warmup_steps=50)
-    config.train.update(steps=4000, batch_size=32, log_every=100, eval_every=500, eval_samples=0)
-    config.sample.update(steps=16, max_new_tokens=24)
+    config.train.update(steps=5000, batch_size=32, log_every=100, eval_every=1000, eval_samples=0)
+    config.sample.update(steps=16, max_new_tokens=24, top_p=0.9)
     return ssd_jax.fit(config, workdir / "model")
 
 
@@ -100,7 +102,8 @@ def main() -> None:
     parser.add_argument("--workdir", type=Path, default=Path("runs/sentiment"))
     parser.add_argument("--num_samples", type=int, default=4, help="for each prompt and label")
     parser.add_argument("--strengths", type=float, nargs="*", default=[0, 2, 4, 8, 16])
-    parser.add_argument("--best_of", type=int, nargs="*", default=[4, 16])
+    parser.add_argument("--best_of", type=int, nargs="*", default=[4, 16, 48])
+    parser.add_argument("--guided_best_of", type=int, default=3, help="at the default strength")
     args = parser.parse_args()
 
     for_model, for_outside = split_reviews(args.reviews)
@@ -115,20 +118,23 @@ def main() -> None:
     def point(label: str, strength: float, best_of: int) -> Point:
         order = Order(
             settings={},
-            guides=[guiding.guide(label, strength=strength)],
+            guides=[guiding.guide(label, strength=strength, during=(0, 0.75))],
+            # The reviews are short, and the model would often end right after the prompt.
+            controls=Controls(length=(6, 15)),
             num_samples=args.num_samples,
             best_of=best_of,
             seed=LABELS.index(label),
             # A guide runs on every row until the last of its batch has ended.
             batch_size=2 if strength else 16,
         )
-        varied = {"best_of": best_of} if best_of > 1 else {"guidance_strength": strength}
-        return Point(varied, model, order)
+        varied: dict[str, Any] = {"guidance_strength": strength} if strength or best_of == 1 else {}
+        return Point(varied | ({"best_of": best_of} if best_of > 1 else {}), model, order)
 
-    about = {name: getattr(args, name) for name in ("num_samples", "strengths", "best_of")}
+    about = {name: value for name, value in vars(args).items() if not isinstance(value, Path)}
     for label in LABELS:
         points = [point(label, strength, 1) for strength in args.strengths]
         points += [point(label, 0, best_of) for best_of in args.best_of]
+        points += [point(label, DEFAULT_STRENGTH, args.guided_best_of)]
         prompts = [Entry("", each.text, label=label) for each in read_prompts(args.prompts)]
         print(label, run_sweep(args.workdir / label, about, points, prompts, evaluator), sep="\n")
 
