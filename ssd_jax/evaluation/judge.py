@@ -126,7 +126,7 @@ class Judge:
         places: Sequence[tuple[int, int]],
     ) -> Float[np.ndarray, " places"]:
         """The head is a third of GPT-2's cost, so it runs on no prompt and on little padding."""
-        filled = [*places, *places[:1] * (-len(places) % _HEAD_ROWS)]
+        filled = [*places, *list(places[:1]) * (-len(places) % _HEAD_ROWS)]
         chunks = np.array(filled).reshape(-1, _HEAD_ROWS, 2).transpose(0, 2, 1)
         losses = [
             _losses(self._network, hidden[rows, columns - 1], tokens[rows, columns])
