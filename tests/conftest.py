@@ -1,3 +1,4 @@
+import importlib.metadata
 import importlib.util
 import os
 import shutil
@@ -12,7 +13,10 @@ HAS_TORCH = importlib.util.find_spec("torch") is not None
 if not HAS_TORCH:  # only the tests against PyTorch download anything
     os.environ["HF_HUB_OFFLINE"] = "1"
 # The models here are tiny, so compiling is nearly all of the time.
-os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+QUICK_COMPILING = "--xla_backend_optimization_level=0"
+if importlib.metadata.version("jaxlib").startswith("0.10."):  # an unknown flag is fatal
+    QUICK_COMPILING += " --xla_cpu_use_fusion_emitters=false"
+os.environ.setdefault("XLA_FLAGS", QUICK_COMPILING)
 os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.3"
 
 

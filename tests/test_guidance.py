@@ -1,3 +1,4 @@
+import dataclasses
 import json
 import shutil
 
@@ -182,6 +183,10 @@ def test_best_of_keeps_the_best_of_each_samples_own_candidates(model, classifier
     prompts, guide = ["a", "b c"], classifier.guide("negative", strength=0)
     candidates = model.generate(prompts, num_samples=6)
     groups = [candidates[first : first + 3] for first in range(0, 12, 3)]
+    groups = [  # the best costs what its whole group did
+        [dataclasses.replace(x, network_calls=sum(y.network_calls for y in group)) for x in group]
+        for group in groups
+    ]
 
     def negativity(each):
         return special.softmax(classifier.logits([each.prompt + each.text])[0])[0]

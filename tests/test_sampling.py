@@ -80,7 +80,7 @@ def test_a_line_break_stands_between_documents(model):
 def test_new_prompts_seeds_and_settings_compile_nothing(monkeypatch):
     traces, start = [], SimplexSampler.start
     monkeypatch.setattr(SimplexSampler, "start", lambda *a: traces.append(1) or start(*a))
-    model = random_model(tiny_config(model={"layers": 1}))
+    model = random_model(tiny_config(model={"layers": 1, "mlp_width": 10}))  # in no other test
     first = model.generate(["a b"] * 3, max_new_tokens=16)
     assert len(traces) == 1
     second = model.generate(PROMPTS[:4], seed=9, top_p=0.5, temperature=0.7, max_new_tokens=11)
