@@ -1,4 +1,4 @@
-"""Trains three models with one backbone for the same time on E2E, and scores them beside human text.
+"""Trains three models for the same time on E2E, and scores them beside human text.
 
     python benchmarks/e2e_comparison.py trainset.csv devset.csv --workdir runs/comparison
 
