@@ -115,26 +115,26 @@ def main() -> None:
     print(f"The outside classifier is right on {accuracy:.1%} of {len(texts)} other sentences.")
     evaluator = ssd_jax.Evaluator(training_set=sentences, classifier=outside)
 
-    def point(label: str, strength: float, best_of: int) -> Point:
+    def point(label: str, **varied: Any) -> Point:
+        strength = varied.get("guidance_strength", 0)
         order = Order(
             settings={},
             guides=[guiding.guide(label, strength=strength, during=(0, 0.75))],
             # The reviews are short, and the model would often end right after the prompt.
             controls=Controls(length=(6, 15)),
             num_samples=args.num_samples,
-            best_of=best_of,
+            best_of=varied.get("best_of", 1),
             seed=LABELS.index(label),
             # A guide runs on every row until the last of its batch has ended.
             batch_size=2 if strength else 16,
         )
-        varied: dict[str, Any] = {"guidance_strength": strength} if strength or best_of == 1 else {}
-        return Point(varied | ({"best_of": best_of} if best_of > 1 else {}), model, order)
+        return Point(varied, model, order)
 
     about = {name: value for name, value in vars(args).items() if not isinstance(value, Path)}
     for label in LABELS:
-        points = [point(label, strength, 1) for strength in args.strengths]
-        points += [point(label, 0, best_of) for best_of in args.best_of]
-        points += [point(label, DEFAULT_STRENGTH, args.guided_best_of)]
+        points = [point(label, guidance_strength=strength) for strength in args.strengths]
+        points += [point(label, best_of=best_of) for best_of in args.best_of]
+        points += [point(label, guidance_strength=DEFAULT_STRENGTH, best_of=args.guided_best_of)]
         prompts = [Entry("", each.text, label=label) for each in read_prompts(args.prompts)]
         print(label, run_sweep(args.workdir / label, about, points, prompts, evaluator), sep="\n")
 
