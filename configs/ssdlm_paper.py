@@ -31,6 +31,7 @@ def get_config() -> ConfigDict:
         all_blocks=False,
         placement="uniform",
         self_conditioning=False,
+        noise="dense",
         time_init=1.0,
     )
     config.optimizer.update(
@@ -45,7 +46,6 @@ def get_config() -> ConfigDict:
     )
     # Pieces of 48 rows. Accumulation changes the memory that a step takes, and not its result.
     config.train.update(steps=100_000, batch_size=6144, accumulation=128, eval_samples=0)
-    config.sample.update(
-        max_new_tokens=50, steps=1000, placement="uniform", top_p=0.9, stop_at_end=False
-    )
+    config.sample.update(max_new_tokens=50, stop_at_end=False, top_p=0.9)
+    config.sample.update(steps=1000, placement="uniform", early_exit=0.0)
     return config

@@ -33,6 +33,9 @@ DEFAULT_JUDGE = "openai-community/gpt2"
 MAX_NEW_TOKENS = 2**16
 SEED = between(0, 2**32 - 1)
 PLACEMENT = one_of("informative", "uniform")
+DTYPE = one_of("float32", "bfloat16")
+NOISE = one_of("auto", "dense", "sparse")
+DENSE_UP_TO = 2048  # tokens in the vocabulary
 
 
 def setting(default: Any, rule: Rule, meaning: str) -> Any:
@@ -77,9 +80,7 @@ class ModelConfig:
     positions: str = setting("rotary", one_of("rotary", "learned"), "Position encoding.")
     activation: str = setting("gelu_tanh", one_of("gelu", "gelu_tanh", "relu"), "Nonlinearity.")
     dropout: float = setting(0.0, BELOW_ONE, "On embeddings, attention and residual branches.")
-    dtype: str = setting(
-        "float32", one_of("float32", "bfloat16"), "Type of the arithmetic. Weights stay float32."
-    )
+    dtype: str = setting("float32", DTYPE, "Type of the arithmetic. Weights stay float32.")
     remat: bool = setting(False, ANY, "Recompute each layer in the backward pass, to save memory.")
     init_from: str = setting(
         "",
@@ -99,6 +100,11 @@ class DiffusionConfig:
     all_blocks: bool = setting(True, ANY, "Train on a row's worth of blocks at once; else on one.")
     placement: str = setting("informative", PLACEMENT, "Where training times are drawn.")
     self_conditioning: bool = setting(True, ANY, "Feed the previous prediction back.")
+    noise: str = setting(
+        "auto",
+        NOISE,
+        f"Sparse noise and feedback are approximations; auto is dense up to {DENSE_UP_TO} tokens.",
+    )
     time_init: float = setting(0.1, NOT_NEGATIVE, "The time layer starts uniform within ± this.")
 
 
@@ -143,6 +149,12 @@ class SampleConfig:
     )
     temperature: float = setting(1.0, between(0, 100), "Divides the logits; 0 is greedy.")
     placement: str = setting("informative", PLACEMENT, "Where the steps are put.")
+    noise: str = setting(
+        "auto", NOISE, "Sparse is an approximation; auto is as in training, or dense for multi_hot."
+    )
+    early_exit: float = setting(
+        0.1, between(0, 1), "A block ends once it has stood for this share of the steps; 0 is off."
+    )
     stop_at_end: bool = setting(True, ANY, "Stop at the end-of-text token.")
 
 
@@ -231,6 +243,9 @@ def check_config(values: Mapping[str, Any]) -> Config:
         ),
         "An autoregressive model has no multi_hot. Set sample.projection to sampling or greedy.": (
             model.family == AUTOREGRESSIVE and config.sample.projection == "multi_hot"
+        ),
+        "multi_hot needs dense noise. Set sample.noise to auto or dense.": (
+            config.sample.projection == "multi_hot" and config.sample.noise == "sparse"
         ),
         "tokenizer.kind=hub and tokenizer.name go together: set both or neither.": (
             (tokenizer.kind == "hub") != bool(tokenizer.name)

@@ -9,7 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int
 
-from ssd_jax._config import SSD_LM
+from ssd_jax._caches import keep_compiled_programs
+from ssd_jax._config import SSD_LM, updated
 from ssd_jax._errors import InputError
 from ssd_jax.families.base import Context
 from ssd_jax.families.registry import FAMILIES
@@ -24,15 +25,22 @@ from ssd_jax.storage.locate import read_model
 from ssd_jax.storage.stored import StoredModel
 
 
-def load(model: str | os.PathLike[str] = "demo") -> "LanguageModel":
-    """Opens a run's latest checkpoint, an export, the authors' layout, GPT-2 or `demo`."""
-    return LanguageModel(read_model(model), source=str(model))
+def load(model: str | os.PathLike[str] = "demo", *, dtype: str | None = None) -> "LanguageModel":
+    """Opens a run's latest checkpoint, an export, the authors' layout, GPT-2 or `demo`.
+
+    `dtype` is that of the arithmetic, in place of the model's own. "bfloat16" suits accelerators.
+    """
+    stored = read_model(model)
+    if dtype is not None:
+        stored = stored._replace(config=updated(stored.config, {"model": {"dtype": dtype}}))
+    return LanguageModel(stored, source=str(model))
 
 
 class LanguageModel:
     """Comes from `ssd_jax.load` or `ssd_jax.fit`. The constructor is private."""
 
     def __init__(self, stored: StoredModel, source: str = "The model") -> None:
+        keep_compiled_programs()
         self._config, self._tokenizer, self._card = stored.config, stored.tokenizer, stored.card
         self._family = FAMILIES[stored.config.model.family]
         template = self._family.objective(stored.config, stored.tokenizer.vocab_size).template
@@ -64,6 +72,8 @@ class LanguageModel:
         min_p: float | None = None,
         temperature: float | None = None,
         placement: str | None = None,
+        noise: str | None = None,
+        early_exit: float | None = None,
         stop_at_end: bool | None = None,
         guides: Sequence[Guide] = (),
         require: str | Sequence[str] = (),
@@ -97,6 +107,8 @@ class LanguageModel:
             "min_p": min_p,
             "temperature": temperature,
             "placement": placement,
+            "noise": noise,
+            "early_exit": early_exit,
             "stop_at_end": stop_at_end,
         }
         controls = Controls(require, ban, length, template)

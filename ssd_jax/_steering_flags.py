@@ -66,7 +66,7 @@ def guides(args: argparse.Namespace) -> list["ssd_jax.Guide"]:
     built = []
     for options in map(dict, args.guides):
         if (name := options.pop("classifier")) not in loaded:
-            loaded[name] = ssd_jax.Classifier(name)
+            loaded[name] = ssd_jax.Classifier(name, dtype=args.dtype or "float32")
         away = "avoid_label" in options
         label = options.pop("avoid_label" if away else "label", None)
         if label is None:

@@ -39,6 +39,11 @@ def _parser() -> _cli.Parser:
     add("--num_samples", type=int, default=1, help="for each prompt (default: 1)")
     add("--seed", type=int, default=0, help="(default: 0)")
     add("--batch_size", type=int, default=16, help="rows at a time, over all devices (default: 16)")
+    add(
+        "--dtype",
+        choices=["float32", "bfloat16"],
+        help="the arithmetic of the model and its guides; bfloat16 suits accelerators",
+    )
     settings = parser.add_argument_group("settings that default to the model's own")
     for field in _SETTINGS:
         allowed = field.metadata["rule"][1] or "true or false"
@@ -76,7 +81,7 @@ def _samples(args: argparse.Namespace, prompts: list[str]) -> Iterator["ssd_jax.
         seed=args.seed,
         batch_size=args.batch_size,
     )
-    return ssd_jax.load(args.model)._stream(prompts, order)
+    return ssd_jax.load(args.model, dtype=args.dtype)._stream(prompts, order)
 
 
 def main(argv: Sequence[str] | None = None) -> None:

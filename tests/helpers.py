@@ -85,10 +85,11 @@ def random_weights(config, vocab_size=VOCAB):
     }
 
 
-def random_network(config):
+def random_network(config, vocab_size=VOCAB):
     import jax
 
-    return with_weights(template(config, VOCAB), jax.device_put(random_weights(config)))
+    weights = jax.device_put(random_weights(config, vocab_size))
+    return with_weights(template(config, vocab_size), weights)
 
 
 def random_model(config, tokenizer=None):

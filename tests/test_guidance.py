@@ -99,7 +99,7 @@ def test_what_is_fed_back_includes_the_guidance(model):
     push = ssd_jax.Guide(wanted_token, strength=200)._bind(None, 4, 3)
     brief = Brief(Steering((push,)), (jnp.array([5, 6]),))
     state = jax.jit(sampler.step)(memory, sampler.start(keys), 0, keys, brief)
-    assert state.logits.argmax(axis=-1).tolist() == [[5] * 4, [6] * 4]
+    assert state.feedback.argmax(axis=-1).tolist() == [[5] * 4, [6] * 4]
 
 
 def test_a_gradient_that_is_not_finite_is_an_error(model):
@@ -116,7 +116,7 @@ def score_of(guide, classifier, context, block, capacity=128):
 
 
 @pytest.mark.parametrize("repeats", [0, 1, 11], ids=["no prompt", "short", "past the window"])
-def test_the_classifier_reads_context_and_block_as_one_text(classifier, repeats):
+def test_the_classifier_trims_context_and_block_as_one_text(classifier, repeats):
     prompt, text = "The food was" * repeats, " very good"
     context, block = classifier._tokenizer.encode([prompt, text])
     assert (len(context) > 64) == (repeats == 11)

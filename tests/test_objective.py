@@ -1,3 +1,5 @@
+import operator
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -5,8 +7,10 @@ import pytest
 from helpers import PUBLISHED, VOCAB, random_network, random_weights, tiny_config
 from scipy import special, stats
 
+from ssd_jax.families.base import Context
 from ssd_jax.families.simplex import schedule
 from ssd_jax.families.simplex.objective import SimplexObjective
+from ssd_jax.families.simplex.sampler import Memory, denoise
 
 ROW = jnp.asarray(np.random.default_rng(1).integers(VOCAB, size=20))
 KEY = jax.random.key(3)
@@ -17,22 +21,28 @@ def many_blocks(objective, possible_starts):
     return jax.jit(jax.vmap(lambda key: objective.draw_blocks(ROW, possible_starts, key)))(keys)
 
 
-@pytest.mark.parametrize("recipe", [{}, PUBLISHED], ids=["ours", "published"])
-def test_the_one_pass_loss_equals_the_block_by_block_loss(recipe):
+@pytest.mark.parametrize(
+    "recipe, vocab",
+    [({}, VOCAB), (PUBLISHED, VOCAB), ({}, 5000)],
+    ids=["ours", "published", "sparse"],
+)
+def test_the_one_pass_loss_equals_the_block_by_block_loss(recipe, vocab):
     config = tiny_config(recipe)
-    objective, network = SimplexObjective(config, VOCAB), random_network(config)
-    loss = jax.jit(objective.loss, static_argnums=4)(random_weights(config), ROW, 20, KEY, False)
+    objective, network = SimplexObjective(config, vocab), random_network(config, vocab)
+    weights = random_weights(config, vocab)
+    loss = jax.jit(objective.loss, static_argnums=4)(weights, ROW, 20, KEY, False)
     blocks = objective.draw_blocks(ROW, 16, jax.random.split(KEY)[0])
     assert len(blocks.starts) == (1 if recipe else 4)
 
     # Each block alone, with no cache, and a context that holds nothing from the block on.
-    alone, losses = jax.jit(network.__call__), []
-    for start, _, t, noisy, fed_back in zip(*blocks, strict=True):
-        context = jnp.where(jnp.arange(16) < start, ROW[:16], 0)
-        inputs = context, None, start[None], noisy[None], objective.levels.time[t][None]
-        logits = alone(*inputs)
-        if fed_back and config.diffusion.self_conditioning:
-            logits = alone(*inputs, jax.nn.softmax(logits))
+    losses = []
+    for index, (start, t) in enumerate(zip(blocks.starts, blocks.t, strict=True)):
+        context = Context(jnp.where(jnp.arange(16) < start, ROW[:16], 0)[None], start[None])
+        noisy = jax.tree.map(operator.itemgetter(slice(index, index + 1)), blocks.noisy)
+        inputs = network, Memory(context, None), noisy, objective.levels.time[t][None]
+        logits = denoise(*inputs, None, network.mean_row())
+        if blocks.fed_back[index] and config.diffusion.self_conditioning:
+            logits = denoise(*inputs, network.feedback(logits), network.mean_row())
         log_probs = special.log_softmax(np.asarray(logits[0]), axis=-1)
         losses.append(-log_probs[np.arange(4), ROW[start : start + 4]].mean())
     assert loss["loss"].sum / loss["loss"].weight == pytest.approx(np.mean(losses), abs=1e-5)

@@ -65,8 +65,8 @@ def replay(model, monkeypatch, noise, brief=UNSTEERED, batch=1):
         lengths = among_others(np.array([len(text)]), batch, lambda n: rng.integers(1, 17, n))
         memory, state = sampler.read(Context(tokens, lengths)), sampler.start(keys)
         for index in range(6):
+            logits.append(sampler.predict(memory, state, index)[-1])
             state = sampler.step(memory, state, index, keys, brief)
-            logits.append(state.logits[-1])
         text += sampler.finish(state)[-1].tolist()
     return np.reshape(logits, (2, 6, 1, 4, 320)), text[-8:]
 

@@ -36,7 +36,9 @@ def test_the_compiled_loop_equals_a_plain_one_with_no_cache(recipe):
             seen = text[-16:]
             context = Context(jnp.array([seen + [0] * (16 - len(seen))]), jnp.array([len(seen)]))
             keys = jax.random.fold_in(key, block)[None]
-            text += write(sampler, Memory(context, None), keys)[0].tolist()
+            text += (
+                write(sampler, Memory(context, None), keys, np.zeros(1, bool)).tokens[0].tolist()
+            )
         assert sample.tokens == text[-28:-2]
 
 
@@ -106,8 +108,8 @@ def test_a_step_feeds_back_the_last_prediction_and_draws_at_the_temperature(mode
     start = sampler.start(jnp.stack([keys[0]] * 2))
     start = jax.tree.map(lambda x: jnp.repeat(x[:1], rows, axis=0), start)
 
-    first = step(memory, start, 0, keys)
-    probs = special.softmax(np.asarray(first.logits[0, 0], np.float64) / 2)
+    first, logits = step(memory, start, 0, keys), sampler.predict(memory, start, 0)
+    probs = special.softmax(np.asarray(logits[0, 0], np.float64) / 2)
     counts = np.bincount(first.tokens[:, 0], minlength=VOCAB)
     assert stats.chisquare(counts, rows * probs).pvalue > 1e-3
 
@@ -115,9 +117,9 @@ def test_a_step_feeds_back_the_last_prediction_and_draws_at_the_temperature(mode
         time = jnp.full(rows, sampler.levels.time[t])
         return denoise(model._network, memory, state.noisy, time, feedback)
 
-    np.testing.assert_allclose(first.logits, predict(start, 3, None), atol=2e-5)
-    fed = predict(first, 2, jax.nn.softmax(first.logits))
-    np.testing.assert_allclose(step(memory, first, 1, keys).logits, fed, atol=2e-5)
+    np.testing.assert_allclose(logits, predict(start, 3, None), atol=2e-5)
+    fed = predict(first, 2, jax.nn.softmax(logits))
+    np.testing.assert_allclose(sampler.predict(memory, first, 1), fed, atol=2e-5)
     assert np.abs(fed - predict(first, 2, None)).max() > 0.1
 
 

@@ -3,12 +3,12 @@
 import glob
 import hashlib
 import logging
-import os
 import tempfile
 import urllib.parse
 import urllib.request
 from pathlib import Path
 
+from ssd_jax._caches import cache_folder
 from ssd_jax._config import DataConfig
 from ssd_jax._errors import InputError, explained
 from ssd_jax.data.files import SUFFIXES, check_size, read_records
@@ -65,8 +65,7 @@ def _files_in(folder: Path) -> list[Path]:
 
 
 def _download(url: str) -> Path:
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "ssd_jax"
-    folder = cache / "downloads" / hashlib.sha256(url.encode()).hexdigest()[:16]
+    folder = cache_folder() / "downloads" / hashlib.sha256(url.encode()).hexdigest()[:16]
     target = folder / (Path(urllib.parse.urlparse(url).path).name or "data.txt")
     if not target.exists():
         log.info("Downloading %s to %s", url, target)

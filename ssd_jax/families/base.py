@@ -44,6 +44,13 @@ class Context(NamedTuple):
     lengths: Int[Array, " batch"]
 
 
+class Patience(NamedTuple):
+    """A block has settled once `steps` steps in a row, from step `first` on, changed no token."""
+
+    steps: Int[Array, ""]
+    first: Int[Array, ""]
+
+
 class Sampler(Protocol):
     """A pytree: its arrays (weights, top-p) are traced, and its other fields are compiled in."""
 
@@ -52,6 +59,13 @@ class Sampler(Protocol):
 
     @property
     def steps(self) -> int: ...
+
+    @property
+    def patience(self) -> Patience: ...
+
+    @property
+    def caches_context(self) -> bool:
+        """If not, every step pays for all of the context's padding."""
 
     def read(self, context: Context, earlier: Any = None) -> Any:
         """What the steps need to know of a context.

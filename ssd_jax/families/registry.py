@@ -20,6 +20,8 @@ class Family(NamedTuple):
 FAMILIES = {
     SSD_LM: Family(SimplexObjective, SimplexSampler.create),
     AUTOREGRESSIVE: Family(
-        NextTokenObjective, NextTokenSampler.create, ("steps", "block_size", "placement")
+        NextTokenObjective,
+        NextTokenSampler.create,
+        ("steps", "block_size", "placement", "noise", "early_exit"),
     ),
 }

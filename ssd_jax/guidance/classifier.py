@@ -12,11 +12,15 @@ import numpy as np
 from flax import struct
 from jaxtyping import Array, Bool, Float, Int
 
+from ssd_jax._caches import keep_compiled_programs
+from ssd_jax._config import DTYPE, check_value
 from ssd_jax._errors import InputError
 from ssd_jax.data.tokenizer import Tokenizer
 from ssd_jax.guidance.bridge import build_bridge
 from ssd_jax.guidance.guide import Draft, Guide, Push
+from ssd_jax.nn.layers import project
 from ssd_jax.nn.padding import padded_batches
+from ssd_jax.nn.precision import with_matrices_as
 from ssd_jax.nn.text_models import SequenceClassifier
 from ssd_jax.storage.pretrained import read_pretrained
 from ssd_jax.storage.source import Source
@@ -47,17 +51,20 @@ class _Reader(struct.PyTreeNode):
     start_id: Int[Array, ""]  # the model's
     aim: _Aim
 
+    def embed(self, probs: Float[Array, "block vocab"]) -> Float[Array, "block width"]:
+        return project(probs, self.table, self.network.config.dtype)
+
 
 def _score_block(draft: Draft) -> Float[Array, ""]:
     reader = draft.params
-    block = draft.probs @ reader.table
+    block = reader.embed(draft.probs)
     return reader.aim.log_probability(reader.network(block, jnp.ones(len(block), bool)))
 
 
 def _score_in_context(draft: Draft) -> Float[Array, ""]:
     reader, size = draft.params, len(draft.probs)
     first, last = reader.network.word_table[reader.wrapping]
-    text = jnp.vstack([first, reader.table[draft.context], draft.probs @ reader.table, last])
+    text = jnp.vstack([first, reader.table[draft.context], reader.embed(draft.probs), last])
 
     room, place = reader.network.config.max_length - size - 2, jnp.arange(len(draft.context))
     seen = (place < draft.context_length) & (place >= draft.context_length - room)
@@ -76,13 +83,19 @@ def _logits(
 
 
 class Classifier:
-    """A RoBERTa, BERT or DistilBERT sequence classifier, by Hub id or folder."""
+    """A RoBERTa, BERT or DistilBERT sequence classifier, by Hub id or folder.
 
-    def __init__(self, name: str | os.PathLike[str]) -> None:
-        pretrained = read_pretrained(Source(name), "sequence classifier")
+    `dtype` is that of the arithmetic. "bfloat16" suits accelerators.
+    """
+
+    def __init__(self, name: str | os.PathLike[str], *, dtype: str = "float32") -> None:
+        check_value("dtype", dtype, str, DTYPE)
+        keep_compiled_programs()
+        pretrained = read_pretrained(Source(name), "sequence classifier", dtype)
         self.labels = pretrained.labels
         self._name, self._tokenizer = str(name), pretrained.tokenizer
-        self._network, self._independent = pretrained.network(), pretrained.independent_labels
+        self._network = with_matrices_as(pretrained.network(), dtype)
+        self._independent = pretrained.independent_labels
         self._tables: dict[str, Array] = {}  # by the definition of the model's tokenizer
 
     def logits(self, texts: Sequence[str]) -> Float[np.ndarray, "texts labels"]:
@@ -137,8 +150,8 @@ class Classifier:
             if tokenizer.pieces == self._tokenizer.pieces:
                 table = table[: tokenizer.vocab_size]
             else:
-                bridge = build_bridge(tokenizer, self._tokenizer, np.asarray(table))
-                table = jnp.asarray(bridge.table)
+                bridge = build_bridge(tokenizer, self._tokenizer, np.asarray(table, np.float32))
+                table = jnp.asarray(bridge.table, table.dtype)
                 log.warning(
                     f"{self._name} has another tokenizer, so it guides through a bridge. "
                     f"{bridge.exact.mean():.0%} of the model's {tokenizer.vocab_size:,} tokens "
@@ -166,7 +179,7 @@ class ClassifierGuide(Guide):
             aim=self._aim,
         )
         push = super()._bind(tokenizer, block_size, steps)
-        return push.replace(params=reader, reads_context=self._context)
+        return push.replace(params=reader, trims_context=self._context)
 
     def _judge(self, texts: Sequence[str]) -> Float[np.ndarray, " texts"]:
         logits = jnp.asarray(self._classifier.logits(texts))

@@ -93,7 +93,7 @@ class Push(struct.PyTreeNode):
     active: Bool[Array | np.ndarray, " steps"]
     score: Score = struct.field(pytree_node=False)
     is_raw: bool = struct.field(pytree_node=False)
-    reads_context: bool = struct.field(pytree_node=False, default=True)
+    trims_context: bool = struct.field(pytree_node=False, default=True)
 
     def shift(
         self,
@@ -107,7 +107,7 @@ class Push(struct.PyTreeNode):
         capacity = context.tokens.shape[1]
         # A classifier costs as much on padding as on text, so it gets a context cut close to size.
         sizes = sorted({max(capacity >> halvings, 1) for halvings in range(4)})
-        sizes = sizes if self.reads_context else [capacity]
+        sizes = sizes if self.trims_context else [capacity]
 
         def guided(size: int) -> Array:
             rows = logits, context.tokens[:, :size], context.lengths, targets

@@ -4,6 +4,7 @@ import functools
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, Key
 
 from ssd_jax.families.base import Context
@@ -33,6 +34,11 @@ class Brief(NamedTuple):
     ) -> Float[Array, "batch block vocab"]:
         pairs = zip(self.steering.pushes, self.targets, strict=True)
         return sum((push.shift(logits, context, time, index, aim) for push, aim in pairs), logits)
+
+    def guided_steps(self) -> Int[Array, ""]:
+        """How many steps there are up to the last guided one."""
+        ends = [len(push.active) - push.active[::-1].argmax() for push in self.steering.pushes]
+        return jnp.array([0, *ends]).max()
 
     def project(
         self,

@@ -8,6 +8,7 @@ from flax import nnx
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from ssd_jax._config import ModelConfig
+from ssd_jax.nn.fused import can_fuse, fused_attention
 from ssd_jax.nn.layers import dropout, linear
 
 
@@ -52,17 +53,31 @@ class Attention(nnx.Module):
         mask: Bool[Array, "length cached+length"],
         cached: KeyValues | None,
         dropout_key: PRNGKeyArray | None,
-    ) -> tuple[Float[Array, "length width"], KeyValues]:
+        wanted: slice,
+    ) -> tuple[Float[Array, "wanted width"], KeyValues]:
         queries, keys, values = (
-            layer(x).reshape(len(x), self.config.heads, -1).swapaxes(0, 1)
-            for layer in (self.query, self.key, self.value)
+            layer(source).reshape(len(source), self.config.heads, -1).swapaxes(0, 1)
+            for layer, source in ((self.query, x[wanted]), (self.key, x), (self.value, x))
         )
         if self.config.positions == "rotary":
-            queries, keys = rotate(queries, positions), rotate(keys, positions)
+            queries, keys = rotate(queries, positions[wanted]), rotate(keys, positions)
         own = KeyValues(keys, values)
-
-        # The cache is scored apart: joining it to the new keys would copy it at every step.
         sources = [own] if cached is None else [cached, own]
+        if can_fuse(queries) and (dropout_key is None or not self.config.dropout):
+            joined = (jnp.concatenate(parts, axis=1) for parts in zip(*sources, strict=True))
+            mixed = fused_attention(queries, *joined, mask=mask[wanted])
+        else:
+            mixed = self._attend(queries, sources, mask[wanted], dropout_key)
+        return self.output(mixed.swapaxes(0, 1).reshape(-1, x.shape[1])), own
+
+    def _attend(
+        self,
+        queries: Float[Array, "heads wanted head_width"],
+        sources: list[KeyValues],
+        mask: Bool[Array, "wanted cached+length"],
+        dropout_key: PRNGKeyArray | None,
+    ) -> Float[Array, "heads wanted head_width"]:
+        # The cache is scored apart: joining it to the new keys would copy it at every step.
         scores = jnp.concatenate(
             [
                 jnp.einsum("hqd,hkd->hqk", queries, source.keys, preferred_element_type=jnp.float32)
@@ -72,8 +87,7 @@ class Attention(nnx.Module):
         )
         scores = jnp.where(mask[None], scores * queries.shape[-1] ** -0.5, -1e30)
         weights = dropout(jax.nn.softmax(scores), self.config.dropout, dropout_key)
-        weights = weights.astype(values.dtype)
-        mixed = weights[..., -len(x) :] @ values
-        if cached is not None:
-            mixed += weights[..., : -len(x)] @ cached.values
-        return self.output(mixed.swapaxes(0, 1).reshape(x.shape)), own
+        weights, (*cached, own) = weights.astype(queries.dtype), sources
+        length = own.values.shape[1]
+        mixed = weights[..., -length:] @ own.values
+        return mixed + weights[..., :-length] @ cached[0].values if cached else mixed

@@ -2,9 +2,10 @@
 
 import jax.numpy as jnp
 from flax import nnx
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
 from ssd_jax._config import ModelConfig
+from ssd_jax.nn.cross_entropy import cross_entropy
 from ssd_jax.nn.layers import ACTIVATIONS, layer_norm, linear, project
 
 
@@ -20,8 +21,19 @@ class MaskedLMHead(nnx.Module):
     def __call__(
         self, hidden: Float[Array, "length width"], word_table: Float[Array, "vocab width"]
     ) -> Float[Array, "length vocab"]:
-        hidden = self.norm(ACTIVATIONS[self.config.activation](self.dense(hidden)))
-        return project(hidden, word_table.T, self.config.dtype) + self.bias[None]
+        return project(self._transform(hidden), word_table.T, self.config.dtype) + self.bias[None]
+
+    def losses(
+        self,
+        hidden: Float[Array, "length width"],
+        word_table: Float[Array, "vocab width"],
+        targets: Int[Array, " length"],
+    ) -> Float[Array, " length"]:
+        hidden = self._transform(hidden)
+        return cross_entropy(hidden, word_table, self.bias[...], targets, self.config.dtype)
+
+    def _transform(self, hidden: Float[Array, "length width"]) -> Float[Array, "length width"]:
+        return self.norm(ACTIVATIONS[self.config.activation](self.dense(hidden)))
 
 
 class ClassifierHead(nnx.Module):

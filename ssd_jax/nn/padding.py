@@ -12,6 +12,11 @@ def bucket(size: int) -> int:
     return 1 << (size - 1).bit_length()
 
 
+def close_bucket(size: int) -> int:
+    """At most an eighth more than `size`, or 32 for a short one."""
+    return max(size + -size % max(bucket(size) // 16, 8), 32)
+
+
 def padded_batches(
     rows: Sequence[Sequence[int]], window: int
 ) -> Iterator[tuple[list[int], Int[np.ndarray, "batch length"], Bool[np.ndarray, "batch length"]]]:

@@ -9,7 +9,7 @@ from ssd_jax.nn import masks
 from ssd_jax.nn.attention import Cache, write_cache
 from ssd_jax.nn.heads import ClassifierHead, MaskedLMHead
 from ssd_jax.nn.layers import project, table
-from ssd_jax.nn.transformer import Transformer
+from ssd_jax.nn.transformer import EVERY_POSITION, Transformer
 
 
 class _TextModel(nnx.Module):
@@ -19,11 +19,15 @@ class _TextModel(nnx.Module):
         self.transformer = Transformer(config, rngs)
 
     def encode(
-        self, embeddings: Float[Array, "length width"], present: Bool[Array, " length"]
-    ) -> Float[Array, "length width"]:
+        self,
+        embeddings: Float[Array, "length width"],
+        present: Bool[Array, " length"],
+        wanted: slice = EVERY_POSITION,
+    ) -> Float[Array, "wanted width"]:
         """Bidirectional. Padding may lie anywhere: it takes no position, and nothing reads it."""
         positions = jnp.maximum(jnp.cumsum(present) - 1, 0)
-        return self.transformer(embeddings, positions, jnp.tile(present, (len(present), 1)))[0]
+        mask = jnp.tile(present, (len(present), 1))
+        return self.transformer(embeddings, positions, mask, wanted=wanted)[0]
 
 
 class MaskedLM(_TextModel):
@@ -48,7 +52,7 @@ class SequenceClassifier(_TextModel):
         self, embeddings: Float[Array, "length width"], present: Bool[Array, " length"]
     ) -> Float[Array, " labels"]:
         """Takes embeddings, so that a position can be a blend of tokens."""
-        return self.head(self.encode(embeddings, present)[0])
+        return self.head(self.encode(embeddings, present, slice(1))[0])
 
 
 class CausalLM(_TextModel):

@@ -5,13 +5,21 @@ The best token always is.
 """
 
 import math
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 
-def _above(probs: Float[Array, " vocab"], threshold: Float[Array, ""]) -> Float[Array, " vocab"]:
+class _Draw(NamedTuple):
+    token: Int[Array, ""]
+    prob: Float[Array, ""]
+    mass_above: Float[Array, " chunks"]  # serves both to judge this draw and to make the next
+    attempts: Int[Array, ""]
+
+
+def _above(probs: Float[Array, "*any"], threshold: Float[Array, ""]) -> Float[Array, "*any"]:
     return jnp.where(probs > threshold, probs, 0)
 
 
@@ -27,15 +35,6 @@ def _invert_cdf(weights: Float[Array, " n"], uniform: Float[Array, ""]) -> Int[A
     return jnp.where(passed.any(), passed.argmax(), weights.argmax())
 
 
-def _draw(weights: Float[Array, " vocab"], key: PRNGKeyArray) -> Int[Array, ""]:
-    """Picks one of √V chunks, then a token in it: two short cumulative sums, and two randoms."""
-    side = math.isqrt(len(weights) - 1) + 1
-    chunks = jnp.pad(weights, (0, side * side - len(weights))).reshape(side, side)
-    outer, inner = jax.random.uniform(key, (2,))
-    chunk = _invert_cdf(chunks.sum(axis=1), outer)
-    return chunk * side + _invert_cdf(chunks[chunk], inner)
-
-
 def sample_top_p(
     probs: Float[Array, " vocab"], top_p: Float[Array, ""], key: PRNGKeyArray
 ) -> Int[Array, ""]:
@@ -43,17 +42,20 @@ def sample_top_p(
 
     A token outside the nucleus has the whole nucleus above it, so the next draw is made among
     those tokens alone, and what is finally accepted is still in proportion to its probability.
+    A draw picks one of √V chunks, then a token in it, so it needs only two short cumulative sums.
     """
+    side = math.isqrt(len(probs) - 1) + 1
+    chunks = jnp.pad(probs, (0, side * side - len(probs))).reshape(side, side)
 
-    def rejected(carry: tuple[Array, Array]) -> Array:
-        return _outside(_above(probs, probs[carry[0]]).sum(), top_p)
+    def draw(last: _Draw) -> _Draw:
+        outer, inner = jax.random.uniform(jax.random.fold_in(key, last.attempts), (2,))
+        chunk = _invert_cdf(last.mass_above, outer)
+        place = _invert_cdf(_above(chunks[chunk], last.prob), inner)
+        prob = chunks[chunk, place]
+        return _Draw(chunk * side + place, prob, _above(chunks, prob).sum(1), last.attempts + 1)
 
-    def redraw(carry: tuple[Array, Array]) -> tuple[Array, Array]:
-        token, attempt = carry
-        return _draw(_above(probs, probs[token]), jax.random.fold_in(key, attempt)), attempt + 1
-
-    first = _draw(probs, jax.random.fold_in(key, 0))
-    return jax.lax.while_loop(rejected, redraw, (first, jnp.int32(1)))[0]
+    first = draw(_Draw(jnp.int32(0), jnp.float32(0), chunks.sum(axis=1), jnp.int32(0)))
+    return jax.lax.while_loop(lambda x: _outside(x.mass_above.sum(), top_p), draw, first).token
 
 
 def nucleus(probs: Float[Array, " vocab"], top_p: Float[Array, ""]) -> Bool[Array, " vocab"]:

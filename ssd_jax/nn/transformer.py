@@ -4,6 +4,8 @@ Like every module here it takes one sequence, and `jax.vmap` makes batches of it
 can then have its own dropout key, so results don't depend on how a batch is split.
 """
 
+import functools
+
 import jax
 import jax.numpy as jnp
 from flax import nnx
@@ -12,6 +14,8 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 from ssd_jax._config import ModelConfig
 from ssd_jax.nn.attention import Attention, Cache, KeyValues
 from ssd_jax.nn.layers import ACTIVATIONS, dropout, layer_norm, linear, split_key, table
+
+EVERY_POSITION = slice(None)
 
 
 class Layer(nnx.Module):
@@ -30,13 +34,14 @@ class Layer(nnx.Module):
         mask: Bool[Array, "length cached+length"],
         cached: KeyValues | None,
         dropout_key: PRNGKeyArray | None,
-    ) -> tuple[Float[Array, "length width"], KeyValues]:
+        wanted: slice,
+    ) -> tuple[Float[Array, "wanted width"], KeyValues]:
         rate, pre_norm = self.config.dropout, self.config.norm == "pre"
         weights_key, attention_key, mlp_key = split_key(dropout_key, 3)
 
         branch = self.attention_norm(x) if pre_norm else x
-        branch, own = self.attention(branch, positions, mask, cached, weights_key)
-        x = x + dropout(branch, rate, attention_key)
+        branch, own = self.attention(branch, positions, mask, cached, weights_key, wanted)
+        x = x[wanted] + dropout(branch, rate, attention_key)
         x = x if pre_norm else self.attention_norm(x)
 
         branch = self.mlp_norm(x) if pre_norm else x
@@ -62,20 +67,23 @@ class Transformer(nnx.Module):
         mask: Bool[Array, "length cached+length"],
         cache: Cache | None = None,
         dropout_key: PRNGKeyArray | None = None,
-    ) -> tuple[Float[Array, "length width"], Cache]:
-        """Returns the hidden states, and the keys and values of these tokens alone."""
+        wanted: slice = EVERY_POSITION,
+    ) -> tuple[Float[Array, "wanted width"], Cache]:
+        """Returns the `wanted` hidden states, and the keys and values of these tokens alone."""
         config = self.config
         embedding_key, *layer_keys = split_key(dropout_key, config.layers + 1)
-        x = embeddings
+        x = embeddings.astype(jnp.float32)
         if config.positions == "learned":
             x = x + self.position_table[positions]
         if config.norm == "post":
             x = self.norm(x + self.token_type[...])
         x = dropout(x, config.dropout, embedding_key)
 
-        run = jax.checkpoint(Layer.__call__) if config.remat else Layer.__call__
         written = []
         for index, (layer, key) in enumerate(zip(self.layers, layer_keys, strict=True)):
+            kept = wanted if index == config.layers - 1 else EVERY_POSITION
+            call = functools.partial(Layer.__call__, wanted=kept)
+            run = jax.checkpoint(call) if config.remat else call
             x, own = run(layer, x, positions, mask, cache[index] if cache else None, key)
             written.append(own)
         return self.norm(x) if config.norm == "pre" else x, tuple(written)

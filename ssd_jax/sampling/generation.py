@@ -3,7 +3,6 @@
 import dataclasses
 import itertools
 import logging
-import math
 import os
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -16,7 +15,8 @@ from ssd_jax.families.registry import FAMILIES
 from ssd_jax.guidance.controls import Controls, build_constraint
 from ssd_jax.guidance.guide import Guide
 from ssd_jax.guidance.steering import Steering
-from ssd_jax.sampling.batching import Continuation, continue_prompts
+from ssd_jax.nn.precision import with_matrices_as
+from ssd_jax.sampling.batching import Continuation, Plan, continue_prompts
 from ssd_jax.sampling.loop import NO_STOP
 from ssd_jax.sampling.ranking import MAX_CANDIDATES, Ranking, choose_ranking
 
@@ -75,7 +75,7 @@ def stream_samples(
     family = FAMILIES[config.model.family]
     for name in given.keys() & family.unused_settings:
         raise InputError(f"This model is {config.model.family}, and has no setting {name}.")
-    sampler = family.sampler(network, settings)
+    sampler = family.sampler(with_matrices_as(network, config.model.dtype), settings)
     size = sampler.block_size
     _config.check_block_size("block_size", size, config.model.max_length)
 
@@ -83,25 +83,26 @@ def stream_samples(
     best = choose_ranking(order.rank_by, order.guides)
     constraint, new_tokens = build_constraint(order.controls, tokenizer, settings, size)
     pushes = tuple(guide._bind(tokenizer, size, sampler.steps) for guide in guides)
+    if not sampler.caches_context:  # the context is then close to its size already
+        pushes = tuple(push.replace(trims_context=False) for push in pushes)
     room = config.model.max_length - size
     contexts = [encode_prompt(tokenizer, text) for text in texts]
     _warn_of_losses(tokenizer, contexts, room)
-    continuations = continue_prompts(
-        sampler,
-        [context[-room:] for context in contexts],
+    plan = Plan(
+        sampler=sampler,
         steering=Steering(pushes, constraint),
         targets=[guide._targets for guide in guides],
         longest_context=room,
-        num_samples=num_samples * best_of,
         max_new_tokens=new_tokens,
         stop_token=tokenizer.end_id if settings.stop_at_end else NO_STOP,
         seed=check_value("seed", order.seed, int, _config.SEED),
-        batch_size=check_value("batch_size", order.batch_size, int, _config.POSITIVE),
     )
+    batch_size = check_value("batch_size", order.batch_size, int, _config.POSITIVE)
+    continuations = continue_prompts(plan, contexts, num_samples * best_of, batch_size)
 
     def next_sample(prompt: str, context: list[int]) -> Sample:
         written = list(itertools.islice(continuations, best_of))
-        calls = sampler.steps * sum(math.ceil((len(x.tokens) + x.ended) / size) for x in written)
+        calls = sum(each.calls for each in written)
         candidates = [_sample(tokenizer, prompt, context, room, each, calls) for each in written]
         return candidates[best(prompt, [each.text for each in candidates]) if best_of > 1 else 0]
 

@@ -7,7 +7,6 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int, Key, UInt32
 
 from ssd_jax.families.base import Context, Sampler
-from ssd_jax.guidance.patterns import START
 from ssd_jax.guidance.steering import UNSTEERED, Brief, Steering
 
 NO_STOP = -1  # a stop token that no vocabulary has
@@ -17,6 +16,7 @@ class Request(NamedTuple):
     """What all the rows share. Changing it compiles nothing."""
 
     seed: UInt32[Array, ""]
+    first_block: Int[Array, ""]  # how many the prompts already hold, from an earlier call
     blocks: Int[Array, ""]
     stop_token: Int[Array, ""]
 
@@ -26,6 +26,25 @@ class Rows(NamedTuple):
     prompt_index: Int[Array, " batch"]
     sample_index: Int[Array, " batch"]
     targets: tuple[Any, ...]  # for each guide
+    states: Int[Array, " batch"]  # in the constraint
+
+
+class Written(NamedTuple):
+    tokens: Int[Array, "batch max_blocks*block"]
+    calls: Int[Array, " batch"]  # of the network, that each row needed
+    states: Int[Array, " batch"]
+
+
+class Block(NamedTuple):
+    tokens: Int[Array, "batch block"]
+    calls: Int[Array, " batch"]
+
+
+class _Denoising(NamedTuple):
+    state: Any
+    block: Block  # a row of it stays as it is once the row has settled
+    stood: Int[Array, " batch"]  # steps since a token last changed
+    settled: Bool[Array, " batch"]
 
 
 class _Progress(NamedTuple):
@@ -33,7 +52,8 @@ class _Progress(NamedTuple):
     text: Int[Array, "batch capacity+new"]  # each prompt, then what has been written after it
     memory: Any
     ended: Bool[Array, " batch"]
-    states: Int[Array, " batch"]  # in the constraint
+    states: Int[Array, " batch"]
+    calls: Int[Array, " batch"]
 
 
 def _fold(keys: Key[Array, " batch"], number: Int[Array, ""] | int) -> Key[Array, " batch"]:
@@ -47,18 +67,35 @@ def _spans(
 
 
 def sample_block(
-    sampler: Sampler, memory: Any, keys: Key[Array, " batch"], brief: Brief = UNSTEERED
-) -> Int[Array, "batch block"]:
-    def step(state: Any, index: Int[Array, ""]) -> tuple[Any, None]:
-        return sampler.step(memory, state, index, _fold(keys, index + 1), brief), None
+    sampler: Sampler,
+    memory: Any,
+    keys: Key[Array, " batch"],
+    ended: Bool[Array, " batch"],
+    brief: Brief = UNSTEERED,
+) -> Block:
+    """Each row settles by itself, and the steps that no row needs are skipped."""
+    # A guide may yet move a block that stands still.
+    first_counted = jnp.maximum(sampler.patience.first, brief.guided_steps())
 
-    state, _ = jax.lax.scan(step, sampler.start(_fold(keys, 0)), jnp.arange(sampler.steps))
-    return sampler.finish(state)
+    def step(before: _Denoising, index: Int[Array, ""]) -> _Denoising:
+        state = sampler.step(memory, before.state, index, _fold(keys, index + 1), brief)
+        tokens = jnp.where(before.settled[:, None], before.block.tokens, sampler.finish(state))
+        stands = (tokens == before.block.tokens).all(axis=1) & (index >= first_counted)
+        stood = jnp.where(stands, before.stood + 1, 0)
+        block = Block(tokens, before.block.calls + ~before.settled)
+        return _Denoising(state, block, stood, before.settled | (stood >= sampler.patience.steps))
+
+    def step_if_needed(before: _Denoising, index: Int[Array, ""]) -> tuple[_Denoising, None]:
+        return jax.lax.cond(before.settled.all(), lambda x, _: x, step, before, index), None
+
+    state, zeros = sampler.start(_fold(keys, 0)), jnp.zeros(len(keys), jnp.int32)
+    start = _Denoising(state, Block(sampler.finish(state), zeros), zeros, ended)
+    return jax.lax.scan(step_if_needed, start, jnp.arange(sampler.steps))[0].block
 
 
 def sample_rows(
     max_blocks: int, sampler: Sampler, steering: Steering, request: Request, rows: Rows
-) -> Int[Array, "batch max_blocks*block"]:
+) -> Written:
     """Continues each prompt. What follows a row's stop token, or its last block, is meaningless."""
     prompts, size = rows.prompts, sampler.block_size
     capacity = prompts.tokens.shape[1]
@@ -80,18 +117,21 @@ def sample_rows(
                 lambda: sampler.read(context),
                 lambda: sampler.read(context, progress.memory),
             )
-        brief = Brief(steering, rows.targets, progress.block, progress.states)
-        block = sample_block(sampler, memory, _fold(keys, progress.block), brief)
+        number = request.first_block + progress.block
+        brief = Brief(steering, rows.targets, number, progress.states)
+        block, calls = sample_block(sampler, memory, _fold(keys, number), progress.ended, brief)
         text = jax.vmap(jax.lax.dynamic_update_slice)(progress.text, block, (lengths,))
         ended = progress.ended | (block == request.stop_token).any(axis=1)
-        return _Progress(progress.block + 1, text, memory, ended, brief.states_after(block))
+        states = brief.states_after(block)
+        return _Progress(progress.block + 1, text, memory, ended, states, progress.calls + calls)
 
     start = _Progress(
         block=jnp.int32(0),
         text=jnp.pad(prompts.tokens, ((0, 0), (0, max_blocks * size))),
         memory=jax.tree.map(jnp.zeros_like, jax.eval_shape(sampler.read, prompts)),
         ended=prompts.lengths == 0,
-        states=jnp.full_like(prompts.lengths, START),
+        states=rows.states,
+        calls=jnp.zeros_like(prompts.lengths),
     )
-    text = jax.lax.while_loop(unfinished, write_block, start).text
-    return _spans(text, prompts.lengths, max_blocks * size)
+    end = jax.lax.while_loop(unfinished, write_block, start)
+    return Written(_spans(end.text, prompts.lengths, max_blocks * size), end.calls, end.states)

@@ -21,9 +21,10 @@ _DIFFUSION = DiffusionConfig(
     all_blocks=False,
     placement="uniform",
     self_conditioning=False,
+    noise="dense",
     time_init=1.0,
 )
-_SAMPLE = SampleConfig(max_new_tokens=50, steps=1000, placement="uniform")
+_SAMPLE = SampleConfig(max_new_tokens=50, steps=1000, placement="uniform", early_exit=0.0)
 
 
 def is_authors_layout(source: Source) -> bool:

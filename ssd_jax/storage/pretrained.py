@@ -1,5 +1,6 @@
 """Reads models in transformers' layout onto our backbone."""
 
+import dataclasses
 import re
 from typing import Any, NamedTuple
 
@@ -36,9 +37,10 @@ class Pretrained(NamedTuple):
         return with_weights(self.template, jax.device_put(self.weights))
 
 
-def read_pretrained(source: Source, task: Task) -> Pretrained:
+def read_pretrained(source: Source, task: Task, dtype: str = "float32") -> Pretrained:
     theirs = _their_config(source, task)
-    config, labels = _model_config(source, theirs), range(theirs.num_labels)
+    config = dataclasses.replace(_model_config(source, theirs), dtype=dtype)
+    labels = range(theirs.num_labels)
     pooling = ARCHITECTURES[theirs.model_type].pooling
 
     def build() -> nnx.Module:

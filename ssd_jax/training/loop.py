@@ -1,5 +1,6 @@
 """Runs or resumes training: steps, with logs, held-out scores and checkpoints between them."""
 
+import functools
 import logging
 import math
 import os
@@ -13,6 +14,7 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from ssd_jax import parallel
+from ssd_jax._caches import keep_compiled_programs
 from ssd_jax._config import Config, check_config
 from ssd_jax._errors import InputError
 from ssd_jax._model import LanguageModel
@@ -35,6 +37,7 @@ log = logging.getLogger(__name__)
 def fit(config: ConfigDict | Mapping[str, Any], workdir: str | os.PathLike[str]) -> LanguageModel:
     """Trains in `workdir`, going on from its latest checkpoint if it has one."""
     checked = check_config(config.to_dict() if isinstance(config, ConfigDict) else config)
+    keep_compiled_programs()
     run = RunDirectory(Path(workdir).expanduser())
     documents = read_documents(checked.data)
     data_fingerprint = fingerprint(documents)
@@ -80,9 +83,7 @@ class _Trainer:
         self.config, self.run, self.tokenizer = config, run, tokenizer
         train, layout = config.train, (tokenizer, config.model.max_length, config.data.pack)
         self.data = Dataset(training, *layout)
-        self.take_step = parallel.train_step(
-            stepper.compute_gradients, stepper.apply_gradients, train.accumulation
-        )
+        self.take_step = parallel.train_step(stepper.compute_gradients, stepper.apply_gradients)
         self.held_out = None
         if held_out:
             rows = Dataset(held_out, *layout)
@@ -99,16 +100,14 @@ class _Trainer:
         )
         reports: list[StepReport] = []  # since the last logged row
         tokens, clock = 0, time.perf_counter()
+        make_batch = functools.partial(self.data.batch, train.seed, size=train.batch_size)
+        batches = parallel.prefetch(make_batch, range(first, train.steps), train.accumulation)
         with Reporter(self.run, first, train.steps) as reporter:
-            for step in range(first + 1, train.steps + 1):
-                batch = self.data.batch(train.seed, step - 1, train.batch_size)
-                state, report = self.take_step(state, batch)
+            for step, (batch, on_devices) in enumerate(batches, start=first + 1):
+                state, report = self.take_step(state, on_devices)
                 reports.append(report)
                 tokens += int(batch.lengths.sum())
-                # Waiting for the step before keeps the devices busy, and the progress bar true.
-                if len(reports) > 1:
-                    self._check_finite(reports[-2]._asdict(), step - 1)
-                reporter.advance()
+                reporter.advance_when_ready(report.loss)
 
                 logs, evaluates, saves = (
                     step % every == 0 or step == train.steps
@@ -116,7 +115,10 @@ class _Trainer:
                 )
                 if not (logs or evaluates or saves):
                     continue
-                self._check_finite(report._asdict(), step)
+                # The only wait for the devices, which until here may run behind the host.
+                reports = jax.device_get(reports)
+                for number, each in enumerate(reports, start=step - len(reports) + 1):
+                    self._check_finite(each._asdict(), number)
                 paused = time.perf_counter()
                 if logs or evaluates:
                     row = self._summary(step, reports, tokens, paused - clock)
@@ -130,7 +132,7 @@ class _Trainer:
     def _summary(
         self, step: int, reports: list[StepReport], tokens: int, seconds: float
     ) -> dict[str, Any]:
-        loss, gradient_norm = np.array(jax.device_get(reports), float).mean(axis=0).tolist()
+        loss, gradient_norm = np.array(reports, float).mean(axis=0).tolist()
         rate = learning_rate(self.config.optimizer, self.config.train.steps)(step - 1)
         return {
             "step": step,

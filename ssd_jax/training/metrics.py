@@ -2,9 +2,11 @@
 
 import json
 import logging
+from collections import deque
 from pathlib import Path
 from typing import Any, Self
 
+import jax
 from tensorboardX import SummaryWriter
 
 from ssd_jax._errors import explained
@@ -30,6 +32,7 @@ class Reporter:
         self._board = SummaryWriter(str(run.tensorboard.resolve()), purge_step=first_step + 1)
         self._bar = progress_bar()
         self._task = self._bar.add_task("", total=last_step, completed=first_step)
+        self._running: deque[jax.Array] = deque()
 
     def __enter__(self) -> Self:
         self._bar.start()
@@ -39,13 +42,19 @@ class Reporter:
         self._bar.stop()
         self._board.close()
 
-    def advance(self) -> None:
-        self._bar.advance(self._task)
+    def advance_when_ready(self, result: jax.Array) -> None:
+        """Counts a step once the devices have its `result`, without waiting for them."""
+        self._running.append(result)
+        while self._running and self._running[0].is_ready():
+            self._running.popleft()
+            self._bar.advance(self._task)
 
     def write(self, row: dict[str, Any]) -> None:
         with self._path.open("a", encoding="utf-8") as file:
             file.write(json.dumps(row) + "\n")
         step = row["step"]
+        self._running.clear()
+        self._bar.update(self._task, completed=step)
         for name, value in row.items():
             if name == "samples":
                 # Indented, because TensorBoard would read the text as Markdown.

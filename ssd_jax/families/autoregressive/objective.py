@@ -1,12 +1,12 @@
 """The cross-entropy of each token, given those before it."""
 
 import jax.numpy as jnp
-import optax
 from flax import nnx
 from jaxtyping import Array, Int, PRNGKeyArray
 
 from ssd_jax._config import Config
 from ssd_jax.families.base import Total
+from ssd_jax.nn.cross_entropy import cross_entropy
 from ssd_jax.nn.text_models import CausalLM
 from ssd_jax.nn.weights import Weights, weights_of, with_weights
 
@@ -27,7 +27,9 @@ class NextTokenObjective:
         key: PRNGKeyArray,
         training: bool,
     ) -> dict[str, Total]:
-        logits = with_weights(self.template, weights)(tokens[:-1], key if training else None)
-        losses = optax.softmax_cross_entropy_with_integer_labels(logits, tokens[1:])
+        network = with_weights(self.template, weights)
+        hidden, _ = network.read(tokens[:-1], key if training else None)
+        table, dtype = network.word_table[...], network.config.dtype
+        losses = cross_entropy(hidden, table, jnp.zeros(len(table)), tokens[1:], dtype)
         counted = (jnp.arange(1, len(tokens)) < length).astype(jnp.float32)
         return {"loss": Total(losses @ counted, counted.sum())}

@@ -9,7 +9,7 @@ from jaxtyping import Array, Float, Int, Key
 
 from ssd_jax._config import SampleConfig
 from ssd_jax._errors import InputError
-from ssd_jax.families.base import NOT_FINITE, Context
+from ssd_jax.families.base import NOT_FINITE, Context, Patience
 from ssd_jax.families.projections import Projection
 from ssd_jax.guidance.steering import UNSTEERED, Brief
 from ssd_jax.nn.attention import Cache
@@ -39,6 +39,14 @@ class NextTokenSampler(struct.PyTreeNode):
     @property
     def steps(self) -> int:
         return 1
+
+    @property
+    def patience(self) -> Patience:
+        return Patience(steps=jnp.int32(1), first=jnp.int32(1))
+
+    @property
+    def caches_context(self) -> bool:
+        return True
 
     def read(self, context: Context, earlier: Memory | None = None) -> Memory:
         rows, ends = jnp.arange(len(context.lengths)), jnp.maximum(context.lengths - 1, 0)

@@ -6,16 +6,21 @@ from flax import nnx
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from ssd_jax._config import Config
+from ssd_jax.families.simplex.sparse import Blend, is_sparse, likeliest
 from ssd_jax.nn import masks
 from ssd_jax.nn.attention import Cache, write_cache
 from ssd_jax.nn.heads import MaskedLMHead
 from ssd_jax.nn.layers import project, table
 from ssd_jax.nn.transformer import Transformer
 
+Noisy = Float[Array, "*lead vocab"] | Blend  # x_t, or an approximation of its softmax
+Feedback = Float[Array, "*lead vocab"] | Blend  # an earlier prediction's probabilities
+
 
 class Denoiser(nnx.Module):
     def __init__(self, config: Config, vocab_size: int, rngs: nnx.Rngs) -> None:
         self.model, self.diffusion, self.vocab_size = config.model, config.diffusion, vocab_size
+        self.is_sparse = is_sparse(config.diffusion.noise, vocab_size)
         self.word_table = table(config.model, vocab_size, rngs)
         self.simplex_table = nnx.Param(self.word_table[...].copy())
         if config.diffusion.self_conditioning:
@@ -44,26 +49,20 @@ class Denoiser(nnx.Module):
         _, new = self.transformer(self.word_table[tokens], start + jnp.arange(size), mask, cache)
         return write_cache(cache, new, start)
 
+    def mean_row(self) -> Float[Array, " width"]:
+        return self.simplex_table[...].mean(axis=0, dtype=jnp.float32)
+
     def __call__(
         self,
         context: Int[Array, " capacity"],
         cache: Cache | None,
         starts: Int[Array, " blocks"],
-        noisy: Float[Array, "blocks block vocab"],
-        time: Float[Array, " blocks"],
-        feedback: Float[Array, "blocks block vocab"] | None = None,
+        embedded: Float[Array, "blocks block width"],
         dropout_key: PRNGKeyArray | None = None,
-    ) -> Float[Array, "blocks block vocab"]:
-        """Denoises each block given `context[:start]`. A bidirectional context takes one block.
-
-        `feedback` is an earlier prediction, as probabilities; None or zeros where there is none.
-        """
-        dtype, block_size, capacity = self.model.dtype, noisy.shape[1], len(context)
-        x = project(jax.nn.softmax(noisy), self.simplex_table[...], dtype)
-        x += time[:, None, None] * self.time_slope[None, None] + self.time_bias[None, None]
-        if feedback is not None:
-            x += project(feedback, self.feedback_table[...], dtype)
-        x = x.reshape(-1, self.model.width)
+    ) -> Float[Array, "blocks block width"]:
+        """Each block's hidden states given `context[:start]`. A bidirectional context takes one."""
+        block_size, capacity = embedded.shape[1], len(context)
+        x = embedded.reshape(-1, self.model.width)
         positions = (starts[:, None] + jnp.arange(block_size)[None, :]).ravel()
         mask = masks.blocks_after_context(starts, block_size, capacity)
         noisy_count = len(x)
@@ -77,5 +76,35 @@ class Denoiser(nnx.Module):
             positions = jnp.hstack([jnp.arange(capacity), positions])
             mask = jnp.vstack([context_mask, mask])
 
-        hidden, _ = self.transformer(x, positions, mask, cache, dropout_key)
-        return self.head(hidden[-noisy_count:], self.word_table[...]).reshape(noisy.shape)
+        wanted = slice(-noisy_count, None)
+        hidden, _ = self.transformer(x, positions, mask, cache, dropout_key, wanted)
+        return hidden.reshape(embedded.shape)
+
+    def embed(
+        self, noisy: Noisy, time: Float[Array, " blocks"], mean_row: Float[Array, " width"] | None
+    ) -> Float[Array, "blocks block width"]:
+        """A `Blend` needs `mean_row()`, which reads the whole table, so a loop computes it once."""
+        if isinstance(noisy, Blend):
+            x = noisy.embed(self.simplex_table[...], mean_row)
+        else:
+            x = project(jax.nn.softmax(noisy), self.simplex_table[...], self.model.dtype)
+        return x + time[:, None, None] * self.time_slope[None, None] + self.time_bias[None, None]
+
+    def feedback(self, logits: Float[Array, "*lead vocab"]) -> Feedback:
+        return likeliest(logits) if self.is_sparse else jax.nn.softmax(logits)
+
+    def embed_feedback(self, feedback: Feedback) -> Float[Array, "*lead width"]:
+        """To add to `embed`'s result. Zeros mean that there is none."""
+        if isinstance(feedback, Blend):
+            return feedback.embed(self.feedback_table[...])
+        return project(feedback, self.feedback_table[...], self.model.dtype)
+
+    def logits(self, hidden: Float[Array, "*lead width"]) -> Float[Array, "*lead vocab"]:
+        flat = self.head(hidden.reshape(-1, self.model.width), self.word_table[...])
+        return flat.reshape(*hidden.shape[:-1], -1)
+
+    def losses(
+        self, hidden: Float[Array, "*lead width"], targets: Int[Array, "*lead"]
+    ) -> Float[Array, "*lead"]:
+        flat = hidden.reshape(-1, self.model.width)
+        return self.head.losses(flat, self.word_table[...], targets.ravel()).reshape(targets.shape)

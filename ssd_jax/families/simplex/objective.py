@@ -4,14 +4,13 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import optax
 from flax import nnx
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from ssd_jax._config import Config
 from ssd_jax.families.base import Total
-from ssd_jax.families.simplex import schedule
-from ssd_jax.families.simplex.network import Denoiser
+from ssd_jax.families.simplex import schedule, sparse
+from ssd_jax.families.simplex.network import Denoiser, Noisy
 from ssd_jax.families.simplex.process import add_noise, one_hot, to_simplex
 from ssd_jax.nn.layers import split_key
 from ssd_jax.nn.weights import Weights, weights_of, with_weights
@@ -23,7 +22,7 @@ class NoisedBlocks(NamedTuple):
     starts: Int[Array, " blocks"]
     targets: Int[Array, "blocks block"]
     t: Int[Array, " blocks"]
-    noisy: Float[Array, "blocks block vocab"]
+    noisy: Noisy
     fed_back: Bool[Array, " blocks"]
 
 
@@ -53,8 +52,8 @@ class SimplexObjective:
         possible_starts = jnp.clip(length - 1, 0, self.longest_context)
         blocks = self.draw_blocks(tokens, possible_starts, noise_key)
         network = with_weights(self.template, weights)
-        logits = self.predict(network, tokens, blocks, dropout_key if training else None)
-        losses = optax.softmax_cross_entropy_with_integer_labels(logits, blocks.targets).mean(-1)
+        hidden = self.predict(network, tokens, blocks, dropout_key if training else None)
+        losses = network.losses(hidden, blocks.targets).mean(-1)
 
         # Short and long rows give equally many blocks. This makes each start count the same.
         weight = jnp.full(self.blocks, possible_starts / self.longest_context)
@@ -76,20 +75,29 @@ class SimplexObjective:
         block's start is uniform on 1..`possible_starts`.
         """
         shift_key, time_key, noise_key, feedback_key = jax.random.split(key, 4)
-        size, scale = self.diffusion.block_size, self.diffusion.simplex_scale
+        size = self.diffusion.block_size
         period = jnp.maximum(possible_starts, 1)
         shift = jax.random.randint(shift_key, (), 0, period)
         starts = 1 + (shift + size * jnp.arange(self.blocks)) % period
         targets = tokens[starts[:, None] + jnp.arange(size)[None, :]]
 
         t = jax.random.randint(time_key, (self.blocks,), 1, self.diffusion.timesteps + 1)
-        clean = to_simplex(one_hot(targets, self.vocab_size), scale)
-        unit_noise = jax.random.normal(noise_key, clean.shape)
-        noisy = add_noise(clean, unit_noise, t[:, None, None], self.levels, scale)
+        noisy = self._noised(targets, t, noise_key)
 
         # The first half get feedback; a coin decides for the middle one of an odd number.
         fed_back = jnp.arange(self.blocks) + jax.random.uniform(feedback_key) < self.blocks / 2
         return NoisedBlocks(starts, targets, t, noisy, fed_back)
+
+    def _noised(
+        self, targets: Int[Array, "blocks block"], t: Int[Array, " blocks"], key: PRNGKeyArray
+    ) -> Noisy:
+        scale = self.diffusion.simplex_scale
+        if self.template.is_sparse:
+            keys = jax.random.split(key, len(t))
+            return sparse.noised(targets, t, self.levels, scale, self.vocab_size, keys)
+        clean = to_simplex(one_hot(targets, self.vocab_size), scale)
+        unit_noise = jax.random.normal(key, clean.shape)
+        return add_noise(clean, unit_noise, t[:, None, None], self.levels, scale)
 
     def predict(
         self,
@@ -97,17 +105,22 @@ class SimplexObjective:
         tokens: Int[Array, " row"],
         blocks: NoisedBlocks,
         dropout_key: PRNGKeyArray | None = None,
-    ) -> Float[Array, "blocks block vocab"]:
-        """Logits for all the blocks, which share one encoding of the clean row."""
+    ) -> Float[Array, "blocks block width"]:
+        """Hidden states for all the blocks, which share one encoding of the clean row."""
         context_key, block_key = split_key(dropout_key, 2)
         context = tokens[: self.longest_context]
         cache = network.prefill(context, context_key)
         time = jnp.asarray(self.levels.time)[blocks.t]
+        embedded = network.embed(blocks.noisy, time, network.mean_row())
 
-        feedback = None
         if self.diffusion.self_conditioning:
             half = (self.blocks + 1) // 2
-            first = network(context, cache, blocks.starts[:half], blocks.noisy[:half], time[:half])
-            feedback = jnp.zeros_like(blocks.noisy).at[:half].set(jax.nn.softmax(first))
-            feedback = jax.lax.stop_gradient(jnp.where(blocks.fed_back[:, None, None], feedback, 0))
-        return network(context, cache, blocks.starts, blocks.noisy, time, feedback, block_key)
+            frozen, *inputs = jax.lax.stop_gradient((network, cache, embedded[:half]))
+            first = frozen(context, inputs[0], blocks.starts[:half], inputs[1])
+            if network.is_sparse:  # a block at a time, so that a row's logits are never all held
+                feedback = jax.lax.map(lambda x: frozen.feedback(frozen.logits(x)), first)
+            else:
+                feedback = frozen.feedback(frozen.logits(first))
+            fed = jnp.where(blocks.fed_back[:half, None, None], network.embed_feedback(feedback), 0)
+            embedded = embedded.at[:half].add(fed)
+        return network(context, cache, blocks.starts, embedded, block_key)

@@ -1,0 +1,1 @@
+"""Times sampling and training against the published algorithm in PyTorch."""

@@ -1,0 +1,157 @@
+"""ssd_jax's own compiled steps, with random weights. Early exit is off: this is a step's cost."""
+
+import resource
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+import ssd_jax
+from benchmarks.speed.setting import (
+    BLOCK,
+    CONTEXT,
+    TOP_P,
+    WINDOW,
+    Job,
+    Setting,
+    Shape,
+    Work,
+    guide_passes,
+)
+from ssd_jax import parallel
+from ssd_jax._config import Config, check_config
+from ssd_jax.data.dataset import Batch
+from ssd_jax.families.base import Context
+from ssd_jax.families.simplex.objective import SimplexObjective
+from ssd_jax.families.simplex.sampler import SimplexSampler
+from ssd_jax.guidance import classifier
+from ssd_jax.guidance.steering import UNSTEERED, Brief, Steering
+from ssd_jax.nn.precision import with_matrices_as
+from ssd_jax.nn.text_models import SequenceClassifier
+from ssd_jax.nn.weights import Weights, weights_of, with_weights
+from ssd_jax.sampling.batching import next_stage
+from ssd_jax.sampling.loop import sample_block
+from ssd_jax.training.step import Stepper
+
+
+def _config(setting: Setting, shape: Shape, roberta: bool = False) -> Config:
+    config = ssd_jax.load_config("ssdlm_paper") if roberta else ssd_jax.default_config()
+    config.model.update(layers=shape.layers, width=shape.width, mlp_width=4 * shape.width)
+    config.model.update(heads=shape.heads, max_length=WINDOW, dtype=setting.dtype, dropout=0.0)
+    config.model.remat = False
+    config.diffusion.block_size = BLOCK
+    config.sample.update(steps=setting.steps, top_p=TOP_P, early_exit=0.0)
+    config.optimizer.update(name=setting.optimizer, ema=0.0, clip_norm=0.0, learning_rate=1e-4)
+    return check_config(config.to_dict())
+
+
+def _random_weights(template: Any) -> Weights:
+    """As transformers starts RoBERTa, so that both sides' logits are equally flat."""
+    rng = np.random.default_rng(0)
+    return {
+        name: jnp.asarray(0.02 * rng.standard_normal(x.shape, np.float32) + name.endswith("scale"))
+        for name, x in weights_of(template).items()
+    }
+
+
+def _random_network(template: Any, dtype: str) -> Any:
+    return with_matrices_as(with_weights(template, _random_weights(template)), dtype)
+
+
+def _sampler(setting: Setting, published: bool) -> tuple[SimplexSampler, Context]:
+    config = _config(setting, setting.model, published)
+    network = _random_network(SimplexObjective(config, setting.model.vocab).template, setting.dtype)
+    sampler = SimplexSampler.create(network, config.sample)
+    capacity, _ = next_stage(sampler, WINDOW - BLOCK, CONTEXT, blocks=1)
+    tokens = jax.random.randint(jax.random.key(0), (setting.batch, capacity), 0, network.vocab_size)
+    return jax.device_put(sampler), Context(tokens, jnp.full(setting.batch, CONTEXT))
+
+
+def _guidance(setting: Setting) -> Brief:
+    shape = setting.classifier
+    config = _config(setting, shape, roberta=True).model
+    template = nnx.eval_shape(
+        lambda: SequenceClassifier(config, shape.vocab, 2, "tanh", nnx.Rngs(0))
+    )
+    network = _random_network(template, setting.dtype)
+    aim = classifier._Aim(jnp.int32(1), jnp.bool(False), independent=False)
+    reader = classifier._Reader(network, network.word_table[...], jnp.arange(2), jnp.int32(0), aim)
+    push = ssd_jax.Guide(classifier._score_block, params=reader)._bind(None, BLOCK, setting.steps)
+    return jax.device_put(Brief(Steering((push.replace(trims_context=False),)), targets=(None,)))
+
+
+def sampling(setting: Setting, published: bool = False, guided: bool = False) -> Job:
+    shape, (sampler, context) = setting.model, _sampler(setting, published)
+    memory, ended = jax.jit(SimplexSampler.read)(sampler, context), jnp.zeros(setting.batch, bool)
+    keys = jax.random.split(jax.random.key(1), setting.batch)
+    arguments = sampler, memory, keys, ended, _guidance(setting) if guided else UNSTEERED
+    leaves, tree = jax.tree.flatten(arguments)  # once, as a call has too few steps to hide it
+    write = jax.jit(lambda leaves: sample_block(*jax.tree.unflatten(tree, leaves)))
+
+    def run() -> None:
+        block = jax.device_get(write(leaves))
+        if block.calls.min() < setting.steps or block.tokens.min() < 0:
+            raise RuntimeError("A step was skipped, or its logits were not finite.")
+
+    passes = [(shape.body + shape.table, BLOCK)]
+    if published:
+        passes = [(shape.body, CONTEXT + BLOCK), (2 * shape.table, BLOCK)]
+    return Job(run, setting.steps, Work.of(setting, *passes, *guide_passes(setting) * guided))
+
+
+def prefill(setting: Setting) -> Job:
+    leaves, tree = jax.tree.flatten(_sampler(setting, published=False))
+    read = jax.jit(lambda leaves: SimplexSampler.read(*jax.tree.unflatten(tree, leaves)))
+    work = Work.of(setting, (setting.model.body, CONTEXT))
+    return Job(lambda: jax.block_until_ready(read(leaves)), 1, work)
+
+
+def training(setting: Setting) -> Job:
+    shape, config = setting.model, _config(setting, setting.model)
+    objective = SimplexObjective(config, shape.vocab)
+    stepper = Stepper(objective, config)
+    state = jax.jit(stepper.init, donate_argnums=0)(_random_weights(objective.template))
+    state = parallel.replicate(state)
+    take_step = parallel.train_step(stepper.compute_gradients, stepper.apply_gradients)
+
+    def make_batch(step: int) -> Batch:
+        tokens = np.random.default_rng(step).integers(shape.vocab, size=(setting.batch, WINDOW))
+        rows = tokens, np.full(setting.batch, WINDOW), np.arange(setting.batch)
+        return Batch(*(each.astype(np.int32) for each in rows))
+
+    batches = parallel.prefetch(make_batch, range(10**6), pieces=1)
+
+    def run() -> None:
+        nonlocal state
+        for _ in range(setting.updates):
+            state, report = take_step(state, next(batches)[1])
+        if not np.isfinite(jax.block_until_ready((state, report))[1].loss):
+            raise RuntimeError("The loss is not finite.")
+
+    trained, first_pass = objective.blocks * BLOCK, (objective.blocks + 1) // 2 * BLOCK
+    passes = 3 * [(shape.body, WINDOW - BLOCK + trained), (shape.table, trained)]
+    work = Work.of(setting, *passes, (shape.body + shape.table, first_pass))
+    return Job(run, setting.updates, work, setting.batch * trained)
+
+
+def matrix_product(setting: Setting) -> Job:
+    side = setting.model.width * (4 if jax.default_backend() == "cpu" else 8)
+    matrix = jax.random.normal(jax.random.key(0), (side, side), setting.dtype)
+
+    def run() -> None:
+        jax.block_until_ready([matrix @ matrix for _ in range(setting.updates)])
+
+    return Job(run, setting.updates, Work(2 * side**3, 0))
+
+
+def peak_bytes() -> int:
+    if stats := jax.local_devices()[0].memory_stats():
+        return stats["peak_bytes_in_use"]
+    return 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+
+
+def describe() -> dict[str, str]:
+    device = jax.local_devices()[0]
+    return {"device": device.platform, "kind": device.device_kind, "jax": jax.__version__}

@@ -1,0 +1,111 @@
+"""An approximation of softmax(x_t) as a few weighted tokens, at a cost that doesn't depend on V.
+
+For a one-hot x_0, the V - 1 wrong tokens have independent log-normal weights. The largest are
+drawn exactly, and put on random tokens. The rest, the bulk, is matched in mean and variance only.
+"""
+
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.scipy.special import log_ndtr, ndtri
+from jaxtyping import Array, Float, Int, Key, PRNGKeyArray
+
+from ssd_jax._config import DENSE_UP_TO
+from ssd_jax._errors import InputError
+from ssd_jax.families.simplex.schedule import Levels
+
+_LARGEST, _BULK_ROWS, _FED_BACK = 64, 16, 16
+_SMALLEST_VOCABULARY = 256  # so that there is a bulk, and random tokens seldom collide
+_CHUNK = 128
+
+
+class Blend(NamedTuple):
+    """Weights over the vocabulary: these on `tokens`, and `spread` shared evenly by all."""
+
+    tokens: Int[Array, "*lead n"]
+    weights: Float[Array, "*lead n"]
+    spread: Float[Array, "*lead"]
+
+    def embed(
+        self, table: Float[Array, "vocab width"], mean_row: Float[Array, " width"] | None = None
+    ) -> Float[Array, "*lead width"]:
+        """`mean_row` may be left out when nothing is spread."""
+        rows = table.at[self.tokens].get(mode="promise_in_bounds")
+        mixed = (self.weights[..., None] * rows).sum(axis=-2)
+        return mixed if mean_row is None else mixed + jnp.tensordot(self.spread, mean_row, 0)
+
+
+def is_sparse(noise: str, vocab_size: int) -> bool:
+    if noise == "sparse" and vocab_size < _SMALLEST_VOCABULARY:
+        raise InputError(
+            f"Sparse noise needs {_SMALLEST_VOCABULARY} tokens or more, and the vocabulary has "
+            f"{vocab_size}. Dense noise is exact, and as quick at that size."
+        )
+    return noise == "sparse" or (noise == "auto" and vocab_size > DENSE_UP_TO)
+
+
+def noised(
+    tokens: Int[Array, "blocks block"],
+    t: Int[Array, " blocks"],
+    levels: Levels,
+    scale: float,
+    vocab_size: int,
+    keys: Key[Array, " blocks"],
+) -> Blend:
+    """Stands for softmax(x_t), where x_0 is +`scale` at each token and -`scale` elsewhere."""
+    signal, noise = jnp.asarray(levels.signal)[t], jnp.asarray(levels.noise)[t]
+    one_block = functools.partial(_noised, scale=scale, vocab_size=vocab_size)
+    return jax.vmap(one_block)(tokens, signal, noise, keys)
+
+
+def _noised(
+    tokens: Int[Array, " block"],
+    signal: Float[Array, ""],
+    noise: Float[Array, ""],
+    key: PRNGKeyArray,
+    scale: float,
+    vocab_size: int,
+) -> Blend:
+    spacing_key, normal_key, token_key = jax.random.split(key, 3)
+    size, others, sigma = len(tokens), vocab_size - 1, noise * scale
+
+    # Rényi: the gaps between ordered exponentials are independent.
+    gaps = jax.random.exponential(spacing_key, (size, _LARGEST))
+    ordered = jnp.cumsum(gaps / (others - jnp.arange(_LARGEST))[None], axis=1)
+    largest = -ndtri(jnp.maximum(-jnp.expm1(-ordered), 1e-30))
+    own, bulk_weights = jnp.split(jax.random.normal(normal_key, (size, 1 + _BULK_ROWS)), [1], 1)
+    logits = jnp.hstack([2 * signal * scale + sigma * own, sigma * largest])
+
+    # The moments of exp(σz), for a normal z below the least of those drawn.
+    edge, bulk = largest[:, -1:], others - _LARGEST
+    first, second = (
+        (power * sigma) ** 2 / 2 + log_ndtr(edge - power * sigma) - log_ndtr(edge)
+        for power in (1, 2)
+    )
+    total = jax.nn.logsumexp(jnp.hstack([logits, first + jnp.log(bulk)]), axis=1, keepdims=True)
+    mean = jnp.exp(first - total)
+    variance = jnp.maximum(jnp.exp(second - 2 * total) - mean**2, 0)
+
+    # The spread gives every token the bulk's mean, so the drawn ones get only what is above it.
+    weights = [jnp.exp(logits - total) - mean, bulk_weights * (bulk * variance / _BULK_ROWS) ** 0.5]
+    offsets = jax.random.randint(token_key, (size, _LARGEST + _BULK_ROWS), 1, vocab_size)
+    drawn = (tokens[:, None] + jnp.pad(offsets, ((0, 0), (1, 0)))) % vocab_size
+    return Blend(drawn, jnp.hstack(weights), vocab_size * mean[:, 0])
+
+
+def likeliest(logits: Float[Array, "*lead vocab"]) -> Blend:
+    """The few largest probabilities. They lie in as many chunks, so only those are ranked."""
+    *lead, vocab_size = logits.shape
+    filler = -vocab_size % _CHUNK
+    flat = jnp.pad(logits.reshape(-1, vocab_size), ((0, 0), (0, filler)), constant_values=-jnp.inf)
+    chunks = flat.reshape(len(flat), -1, _CHUNK)
+    peaks, best = jax.lax.top_k(chunks.max(axis=2), min(_FED_BACK, chunks.shape[1]))
+    candidates = jnp.take_along_axis(chunks, best[:, :, None], axis=1).reshape(len(flat), -1)
+    values, places = jax.lax.top_k(candidates, _FED_BACK)
+    tokens = jnp.take_along_axis(best, places // _CHUNK, axis=1) * _CHUNK + places % _CHUNK
+    peak = peaks[:, :1]
+    probs = jnp.exp(values - peak) / jnp.exp(flat - peak).sum(axis=1, keepdims=True)
+    tokens = jnp.minimum(tokens, vocab_size - 1)  # filler can tie with a token that is ruled out
+    return Blend(tokens.reshape(*lead, -1), probs.reshape(*lead, -1), jnp.zeros(lead))
