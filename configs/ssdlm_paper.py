@@ -22,6 +22,7 @@ def get_config() -> ConfigDict:
         positions="learned",
         activation="gelu",
         dropout=0.1,
+        remat=True,
     )
     config.diffusion.update(
         block_size=25,
@@ -44,7 +45,7 @@ def get_config() -> ConfigDict:
         clip_norm=0.0,
         ema=0.0,
     )
-    # Pieces of 48 rows. Accumulation changes the memory that a step takes, and not its result.
+    # Pieces of 48 rows, with remat, fit one device of 16 GB. Neither changes a step's result.
     config.train.update(steps=100_000, batch_size=6144, accumulation=128, eval_samples=0)
     config.sample.update(max_new_tokens=50, stop_at_end=False, top_p=0.9)
     config.sample.update(steps=1000, placement="uniform", early_exit=0.0)

@@ -64,8 +64,8 @@ class Attention(nnx.Module):
         own = KeyValues(keys, values)
         sources = [own] if cached is None else [cached, own]
         if can_fuse(queries) and (dropout_key is None or not self.config.dropout):
-            joined = (jnp.concatenate(parts, axis=1) for parts in zip(*sources, strict=True))
-            mixed = fused_attention(queries, *joined, mask=mask[wanted])
+            joined = jax.tree.map(lambda *parts: jnp.concatenate(parts, axis=1), *sources)
+            mixed = fused_attention(queries, joined.keys, joined.values, mask[wanted])
         else:
             mixed = self._attend(queries, sources, mask[wanted], dropout_key)
         return self.output(mixed.swapaxes(0, 1).reshape(-1, x.shape[1])), own

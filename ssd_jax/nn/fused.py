@@ -26,12 +26,12 @@ def fused_attention(
     mask: Bool[Array, "wanted length"],
 ) -> Float[Array, "heads wanted head_width"]:
     heads, wanted, _ = queries.shape
-    padded = (
+    queries, keys, values = (
         jnp.pad(x, ((0, 0), (0, -x.shape[1] % _MULTIPLE), (0, 0))).swapaxes(0, 1)
         for x in (queries, keys, values)
     )
     mask = jnp.pad(mask, [(0, -size % _MULTIPLE) for size in mask.shape])
     # Under vmap, JAX needs a mask for each head.
     mask = jnp.broadcast_to(mask, (heads, *mask.shape))
-    mixed = jax.nn.dot_product_attention(*padded, mask=mask, implementation="cudnn")
+    mixed = jax.nn.dot_product_attention(queries, keys, values, mask=mask, implementation="cudnn")
     return mixed[:wanted].swapaxes(0, 1)

@@ -32,7 +32,7 @@ class Reporter:
         self._board = SummaryWriter(str(run.tensorboard.resolve()), purge_step=first_step + 1)
         self._bar = progress_bar()
         self._task = self._bar.add_task("", total=last_step, completed=first_step)
-        self._running: deque[jax.Array] = deque()
+        self._running: deque[Any] = deque()
 
     def __enter__(self) -> Self:
         self._bar.start()

@@ -115,8 +115,8 @@ class SimplexObjective:
 
         if self.diffusion.self_conditioning:
             half = (self.blocks + 1) // 2
-            frozen, *inputs = jax.lax.stop_gradient((network, cache, embedded[:half]))
-            first = frozen(context, inputs[0], blocks.starts[:half], inputs[1])
+            frozen, frozen_cache, unfed = jax.lax.stop_gradient((network, cache, embedded[:half]))
+            first = frozen(context, frozen_cache, blocks.starts[:half], unfed)
             if network.is_sparse:  # a block at a time, so that a row's logits are never all held
                 feedback = jax.lax.map(lambda x: frozen.feedback(frozen.logits(x)), first)
             else:

@@ -89,10 +89,12 @@ def _noised(
     variance = jnp.maximum(jnp.exp(second - 2 * total) - mean**2, 0)
 
     # The spread gives every token the bulk's mean, so the drawn ones get only what is above it.
-    weights = [jnp.exp(logits - total) - mean, bulk_weights * (bulk * variance / _BULK_ROWS) ** 0.5]
+    leaders = jnp.exp(logits - total) - mean
+    scatter = bulk_weights * (bulk * variance / _BULK_ROWS) ** 0.5
+    spread = vocab_size * mean[:, 0] - scatter.sum(axis=1)  # so that all of it sums to 1
     offsets = jax.random.randint(token_key, (size, _LARGEST + _BULK_ROWS), 1, vocab_size)
     drawn = (tokens[:, None] + jnp.pad(offsets, ((0, 0), (1, 0)))) % vocab_size
-    return Blend(drawn, jnp.hstack(weights), vocab_size * mean[:, 0])
+    return Blend(drawn, jnp.hstack([leaders, scatter]), spread)
 
 
 def likeliest(logits: Float[Array, "*lead vocab"]) -> Blend:

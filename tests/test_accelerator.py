@@ -1,0 +1,96 @@
+"""The paths that matter on an accelerator. All but the fused kernel also run on a CPU."""
+
+import threading
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from helpers import REFERENCE, VOCAB, random_model, random_weights, run_config, tiny_config
+
+import ssd_jax
+from ssd_jax import parallel
+from ssd_jax.families.simplex.objective import SimplexObjective
+from ssd_jax.nn import attention, fused
+
+
+def test_bfloat16_only_rounds_a_model_and_a_classifier(tmp_path):
+    random_model(tiny_config()).save(tmp_path / "model")
+    models = [ssd_jax.load(tmp_path / "model", dtype=dtype) for dtype in (None, "bfloat16")]
+    noisy = np.random.default_rng(0).normal(0, 5, (1, 4, VOCAB))
+    exact, rounded = (model.denoise([[1, 5, 6]], noisy, [0.3]) for model in models)
+    assert rounded.dtype == np.float32 and 0 < np.abs(exact - rounded).max() < 0.3
+
+    judges = [
+        ssd_jax.Classifier(REFERENCE / "classifier", dtype=x) for x in ("float32", "bfloat16")
+    ]
+    exact, rounded = (judge.logits(["the food was cold"]) for judge in judges)
+    assert 0 < np.abs(exact - rounded).max() < 0.1 * np.abs(exact).max()
+    (sample,) = models[1].generate(guides=[judges[1].guide(0)], stop_at_end=False)
+    assert len(sample.tokens) == 8
+
+
+def test_an_unknown_dtype_is_refused():
+    with pytest.raises(ssd_jax.InputError, match="float32, bfloat16"):
+        ssd_jax.load("demo", dtype="float16")
+
+
+def test_fused_attention_gives_the_loss_and_gradients_of_plain_attention(monkeypatch):
+    """Without cuDNN, JAX's own implementation of the same call stands in for it."""
+    has_kernel = fused.can_fuse(jnp.zeros((1, 1, 16), jnp.bfloat16))
+    if not has_kernel:
+        attend = jax.nn.dot_product_attention
+        monkeypatch.setattr(
+            jax.nn, "dot_product_attention", lambda *x, mask, **_: attend(*x, mask=mask)
+        )
+    model = {"width": 32, "max_length": 21, "dtype": "bfloat16" if has_kernel else "float32"}
+    config = tiny_config(model=model, diffusion={"block_size": 3})
+    objective, tokens = SimplexObjective(config, VOCAB), np.arange(42).reshape(2, 21) % VOCAB
+    weights = {name: x / 2 for name, x in random_weights(config).items()}
+
+    def loss(weights):
+        row_loss = jax.vmap(lambda row: objective.loss(weights, row, 21, jax.random.key(0), True))
+        return row_loss(tokens)["loss"].sum.sum()
+
+    def flat_result(fuses):
+        monkeypatch.setattr(attention, "can_fuse", lambda _: fuses)
+        return np.hstack(list(map(np.ravel, jax.tree.leaves(jax.jit(jax.grad(loss))(weights)))))
+
+    found, wanted = flat_result(True), flat_result(False)
+    error = np.linalg.norm(found - wanted) / np.linalg.norm(wanted)
+    assert 0 < error < (0.05 if has_kernel else 1e-4)
+
+
+def test_batches_are_made_ahead_and_come_in_order():
+    ahead = threading.Event()
+
+    def make_rows(number):
+        if number == 5:
+            ahead.set()
+        return np.full(4, number)
+
+    batches = parallel.prefetch(make_rows, range(3, 9), pieces=2)
+    first = next(batches)
+    assert ahead.wait(60)
+    for number, (rows, on_devices) in enumerate([first, *batches], start=3):
+        assert rows.tolist() == [number] * 4 and int(on_devices.sum()) == 4 * number
+    assert number == 8
+
+
+def test_training_reuses_its_buffers_and_reads_results_only_to_log(tmp_path, monkeypatch):
+    events, train_step, device_get = [], parallel.train_step, jax.device_get
+
+    def watched(*halves):
+        take_step = train_step(*halves)
+
+        def step(state, rows):
+            result = take_step(state, rows)
+            events.append("s" if all(x.is_deleted() for x in state.weights.values()) else "kept")
+            return result
+
+        return step
+
+    monkeypatch.setattr(parallel, "train_step", watched)
+    monkeypatch.setattr(jax, "device_get", lambda x: events.append(" ") or device_get(x))
+    ssd_jax.fit(run_config(train={"log_every": 6, "checkpoint_every": 12}), tmp_path)
+    assert "".join(events).split() == ["ssssss", "ssssss"]

@@ -1,0 +1,44 @@
+import math
+import re
+
+import jax
+import numpy as np
+import optax
+import pytest
+from helpers import tiny_config
+
+from ssd_jax.families.simplex.objective import SimplexObjective
+from ssd_jax.nn.cross_entropy import cross_entropy
+
+
+@pytest.mark.parametrize("vocab", [50, 4097, 9001])
+def test_slices_give_the_loss_and_gradients_of_the_whole(vocab):
+    rng = np.random.default_rng(0)
+    inputs = [rng.standard_normal(shape, np.float32) for shape in [(5, 8), (vocab, 8), (vocab,)]]
+    targets, weights = np.array([0, vocab - 1, 7, 7, vocab // 2]), np.arange(1.0, 6.0)
+
+    def whole(hidden, table, bias):
+        logits = hidden @ table.T + bias[None]
+        return optax.softmax_cross_entropy_with_integer_labels(logits, targets) @ weights
+
+    def sliced(*inputs):
+        return cross_entropy(*inputs, targets, "float32") @ weights
+
+    found, wanted = (jax.jit(jax.value_and_grad(f, (0, 1, 2)))(*inputs) for f in (sliced, whole))
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-4, rtol=1e-5), found, wanted)
+
+
+def test_a_training_step_never_holds_all_of_its_logits():
+    rows, length, vocab = 8, 68, 50265
+    objective = SimplexObjective(tiny_config(model={"max_length": length, "layers": 1}), vocab)
+
+    def loss(weights, tokens, keys):
+        row_loss = jax.vmap(lambda row, key: objective.loss(weights, row, length, key, True))
+        return row_loss(tokens, keys)["loss"].sum.sum()
+
+    keys = jax.random.split(jax.random.key(0), rows)
+    weights = jax.eval_shape(objective.init, keys[0])
+    program = jax.jit(jax.grad(loss)).lower(weights, np.zeros((rows, length), int), keys).as_text()
+    shapes = set(re.findall(r"tensor<((?:\d+x)+)", program))
+    largest = max(math.prod(map(int, shape.split("x")[:-1])) for shape in shapes)
+    assert vocab <= largest < rows * length * vocab / 10

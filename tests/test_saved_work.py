@@ -1,0 +1,129 @@
+"""Work that sampling leaves out: the steps of a settled block, and padding."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from helpers import PUBLISHED, WORDS, random_model, tiny_config
+
+import ssd_jax
+from ssd_jax.families.base import Context, Patience
+from ssd_jax.families.simplex.sampler import SimplexSampler
+from ssd_jax.sampling import batching
+from ssd_jax.sampling.loop import sample_block
+
+STEPS_RUN = []
+
+
+class Scripted(NamedTuple):
+    """A sampler whose one-token blocks follow a script."""
+
+    script: np.ndarray  # [batch, steps]
+    patience: Patience
+
+    @property
+    def steps(self):
+        return self.script.shape[1]
+
+    def start(self, keys):
+        return jnp.full((len(keys), 1), -1)
+
+    def step(self, memory, state, index, keys, brief):
+        jax.debug.callback(STEPS_RUN.append, index)
+        return self.script[:, index, None]
+
+    def finish(self, state):
+        return state
+
+
+def follow(scripts, ended, patience):
+    STEPS_RUN.clear()
+    sampler = Scripted(np.array([list(map(int, each)) for each in scripts]), patience)
+    keys = jax.random.split(jax.random.key(0), len(scripts))
+    block = jax.jit(sample_block)(sampler, None, keys, np.array(ended, bool))
+    jax.effects_barrier()
+    return block.tokens[:, 0].tolist(), block.calls.tolist(), len(STEPS_RUN)
+
+
+def test_each_row_settles_by_itself_and_then_keeps_its_tokens():
+    scripts = ["1112345678", "1223334567", "1122112211"]
+    assert follow(scripts, [0, 0, 0], Patience(2, 1)) == ([1, 3, 1], [3, 6, 10], 10)
+    assert follow(scripts[:2], [0, 0], Patience(2, 1)) == ([1, 3], [3, 6], 6)
+
+
+def test_standing_still_in_the_first_steps_does_not_count():
+    assert follow(["1111222222"], [0], Patience(2, 3)) == ([2], [7], 7)
+
+
+def test_a_row_that_has_ended_needs_no_step():
+    assert follow(["1112345678", "1234567890"], [0, 1], Patience(2, 1))[1:] == ([3, 0], 3)
+    assert follow(["1234567890"], [1], Patience(2, 1))[1:] == ([0], 0)
+
+
+@pytest.fixture(scope="module")
+def demo():
+    return ssd_jax.load("demo")
+
+
+SETTLING = {"steps": 20, "max_new_tokens": 8, "num_samples": 8, "stop_at_end": False}
+
+
+def test_early_exit_saves_calls_and_seldom_changes_a_block(demo):
+    early, whole = (demo.generate(early_exit=share, **SETTLING) for share in (0.1, 0))
+    assert {sample.network_calls for sample in whole} == {20}
+    assert len({sample.network_calls for sample in early}) > 1
+    assert sum(a.tokens == b.tokens for a, b in zip(early, whole, strict=True)) >= 6
+    assert demo.generate(early_exit=0.1, batch_size=2, **SETTLING) == early
+
+
+def test_no_block_ends_before_its_guide_has():
+    model = random_model(tiny_config())
+    pull = ssd_jax.Guide(lambda draft: draft.probs[:, 5].sum(), strength=1e3, during=(0, 0.8))
+    (sample,) = model.generate(guides=[pull], steps=20, max_new_tokens=4, early_exit=0.1)
+    assert sample.network_calls >= 16 + 2
+
+
+@pytest.fixture
+def batches(monkeypatch):
+    """The lengths and the capacity of the contexts in each batch."""
+    seen, rows = [], batching._rows
+
+    def record(batch, texts, targets, shape):
+        seen.append(([len(text) for text in texts], shape[1]))
+        return rows(batch, texts, targets, shape)
+
+    monkeypatch.setattr(batching, "_rows", record)
+    return seen
+
+
+def test_prompts_of_like_length_share_a_batch_and_come_back_in_order(batches):
+    model = random_model(tiny_config(model={"max_length": 100}))
+    prompts = [" ".join([WORDS] * 4), "a", " ".join([WORDS] * 5), "b c"]
+    samples = model.generate(prompts, batch_size=2)
+    assert batches == [([2, 3], 64), ([69, 86], 96)]
+    assert samples == model.generate(prompts, batch_size=4)
+
+
+def test_a_context_that_cannot_be_cached_grows_with_the_text(batches, monkeypatch):
+    model = random_model(tiny_config(PUBLISHED, model={"max_length": 52, "layers": 1}))
+    settings = {"length": (40, 40), "require": ["q q p"], "num_samples": 2}
+    staged = model.generate(["a b", WORDS], **settings)
+    assert [capacity for _, capacity in batches] == [32, 40, 48]
+
+    monkeypatch.setattr(batching, "next_stage", lambda _, most, __, blocks: (most, blocks))
+    assert model.generate(["a b", WORDS], **settings) == staged
+    assert all("q q p" in sample.text for sample in staged)
+
+
+def test_memory_does_not_grow_with_the_steps():
+    def working_bytes(steps):
+        config = tiny_config(sample={"steps": steps})
+        sampler = SimplexSampler.create(random_model(config)._network, config.sample)
+        memory = sampler.read(Context(jnp.zeros((8, 4), int), jnp.ones(8, int)))
+        arguments = sampler, memory, jax.random.split(jax.random.key(0), 8), np.zeros(8, bool)
+        compiled = jax.jit(sample_block).lower(*arguments).compile()
+        return compiled.memory_analysis().temp_size_in_bytes
+
+    assert working_bytes(1000) - working_bytes(10) <= 1000 * 8  # the steps' numbers

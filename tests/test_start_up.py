@@ -1,0 +1,44 @@
+import pytest
+from helpers import python
+
+SAMPLE = """
+import os
+for name in ("JAX_COMPILATION_CACHE_DIR", "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"):
+    del os.environ[name]  # the tests' own
+os.environ.update({settings!r})
+import jax, ssd_jax
+hits = []
+jax.monitoring.register_event_listener(lambda event, **_: hits.append("cache_hits" in event))
+(sample,) = ssd_jax.load({model!r}).generate()
+print(any(hits), sample.tokens)
+"""
+
+
+def sample(model, home, **settings):
+    done = python("-c", SAMPLE.format(model=str(model), settings=settings), XDG_CACHE_HOME=home)
+    assert done.returncode == 0 and "Warning" not in done.stderr, done.stderr
+    return done.stdout.split(" ", 1)
+
+
+def test_a_second_process_reuses_the_compiled_sampler(tiny_judge, tmp_path):
+    first, second = (sample(tiny_judge, str(tmp_path)) for _ in range(2))
+    assert (first[0], second[0]) == ("False", "True") and first[1] == second[1]
+    assert any((tmp_path / "ssd_jax/compiled").iterdir())
+
+
+def test_the_users_own_cache_comes_first(tiny_judge, tmp_path):
+    sample(tiny_judge, str(tmp_path), JAX_COMPILATION_CACHE_DIR=str(tmp_path / "mine"))
+    assert [path.name for path in tmp_path.iterdir()] == ["mine"]
+
+
+def test_a_cache_that_cannot_be_written_only_costs_time(tiny_judge, tmp_path):
+    (tmp_path / "file").touch()
+    assert sample(tiny_judge, str(tmp_path / "file"))[0] == "False"
+
+
+@pytest.mark.parametrize("command", ["train", "sample", "evaluate", "sweep", "convert", "prepare"])
+def test_help_imports_nothing_heavy(command):
+    done = python("-X", "importtime", "-m", f"ssd_jax.{command}", "--help")
+    imported = {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
+    assert "usage:" in done.stdout and "argparse" in imported
+    assert not imported & {"jax", "scipy", "transformers", "torch"}
