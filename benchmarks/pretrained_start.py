@@ -1,6 +1,6 @@
 """Trains the same short run on E2E from a masked LM's weights, and from random ones.
 
-    python benchmarks/pretrained_start.py trainset.csv
+    python -m benchmarks.pretrained_start trainset.csv
 
 It prints each run's held-out loss, and keeps nothing.
 """

@@ -1,6 +1,6 @@
 """Steers a small review model by sentiment, and has an outside classifier judge the result.
 
-    python benchmarks/sentiment.py REVIEWS PROMPTS --workdir runs/sentiment
+    python -m benchmarks.sentiment REVIEWS PROMPTS --workdir runs/sentiment
 
 REVIEWS is a folder with negative.txt and positive.txt, a sentence to a line. Every fifth sentence
 trains the outside classifier, and the others train the language model. The same command goes on

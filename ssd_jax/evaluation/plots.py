@@ -10,7 +10,8 @@ from ssd_jax.evaluation.report import SCORES, Column
 
 log = logging.getLogger(__name__)
 
-_LOGARITHMIC = ("perplexity", "network_calls", "seconds")
+_LOGARITHMIC = ("perplexity", "network_calls", "seconds", "steps")
+_TITLES = {name: title for name, (title, _) in SCORES.items()} | {"steps": "Steps a block"}
 
 
 def describe(settings: Mapping[str, Any]) -> str:
@@ -27,19 +28,19 @@ def draw(folder: Path, columns: Mapping[str, Column]) -> None:
         log.warning("For the plots, install the `eval` extra and run the same command again.")
         return
     with matplotlib.rc_context({"text.parse_math": False}):  # a model's name is only text
-        _figure(folder / "quality_cost.png", columns, ["network_calls", "seconds"], ["steps"])
+        figure(folder / "quality_cost.png", columns, ["network_calls", "seconds"], ["steps"])
         along = ["guidance_strength", "guidance_weight", "best_of"]
-        _figure(folder / "control_fluency.png", columns, ["accuracy"], along)
+        figure(folder / "control_fluency.png", columns, ["accuracy"], along)
 
 
-def _figure(
+def figure(
     path: Path, columns: Mapping[str, Column], across: Sequence[str], along: Sequence[str]
 ) -> None:
     """A line joins the points that differ only in the first of `along` that each has."""
     from matplotlib.figure import Figure
     from matplotlib.ticker import LogLocator, NullFormatter, StrMethodFormatter
 
-    points = [column for column in columns.values() if "settings" in column]
+    points = [_with_steps(column) for column in columns.values() if "settings" in column]
     xs, ys = (
         [name for name in names if any(name in point["scores"] for point in points)]
         for names in (across, ["perplexity", "distinct_trigrams"])
@@ -53,15 +54,15 @@ def _figure(
         title = " ".join([describe(others), f"by {step[0]}" if step else ""]).strip()
         lines.setdefault(printable(title), []).append((step[1] if step else None, point))
 
-    figure = Figure(figsize=(2 + 4 * len(xs), 1 + 3 * len(ys)), layout="constrained")
-    panels = figure.subplots(len(ys), len(xs), squeeze=False, sharex="col", sharey="row")
+    canvas = Figure(figsize=(2 + 4 * len(xs), 1 + 3 * len(ys)), layout="constrained")
+    panels = canvas.subplots(len(ys), len(xs), squeeze=False, sharex="col", sharey="row")
     for row, y in zip(panels, ys, strict=True):
         for panel, x in zip(row, xs, strict=True):
             for title, line in lines.items():
                 _line(panel, title, sorted(line, key=lambda each: each[0] or 0), x, y)
             if human := columns.get("human", {}).get("scores", {}).get(y):
                 panel.axhline(human["value"], color="grey", linestyle="--", label="human")
-            panel.set(xlabel=SCORES[x][0], ylabel=SCORES[y][0])
+            panel.set(xlabel=_TITLES[x], ylabel=_TITLES[y])
             for name, axis, key in ((x, panel.xaxis, "xscale"), (y, panel.yaxis, "yscale")):
                 if name in _LOGARITHMIC:
                     panel.set(**{key: "log"})
@@ -71,8 +72,13 @@ def _figure(
             panel.grid(alpha=0.3)
             panel.label_outer()
     handles, titles = panels[0, 0].get_legend_handles_labels()
-    figure.legend(handles, titles, loc="outside lower center", ncols=2, frameon=False)
-    figure.savefig(path, dpi=100)
+    canvas.legend(handles, titles, loc="outside lower center", ncols=2, frameon=False)
+    canvas.savefig(path, dpi=100)
+
+
+def _with_steps(point: Column) -> Column:
+    steps = point["settings"].get("steps")
+    return {**point, "scores": point["scores"] | {"steps": {"value": steps}}} if steps else point
 
 
 def _line(panel: Any, title: str, line: Sequence[tuple[Any, Column]], x: str, y: str) -> None:
@@ -86,5 +92,5 @@ def _line(panel: Any, title: str, line: Sequence[tuple[Any, Column]], x: str, y:
             panel.hlines(at[1], scores[x]["low"], scores[x]["high"], **faint)
         if "low" in scores[y]:
             panel.vlines(at[0], scores[y]["low"], scores[y]["high"], **faint)
-        if mark is not None:
+        if mark is not None and x != "steps":
             panel.annotate(f"{mark:g}", at, (4, 4), textcoords="offset points", fontsize=8)

@@ -1,0 +1,83 @@
+"""What the benchmarks on E2E share: small recipes, training for a set time, and scoring."""
+
+import argparse
+import json
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+from ml_collections import ConfigDict
+
+import ssd_jax
+from ssd_jax import prepare
+from ssd_jax.data.files import read_records
+from ssd_jax.evaluation.entries import Entry, read_entries
+from ssd_jax.evaluation.sweeps import Point, run_sweep
+
+
+def arguments(about: str, name: str, minutes: float, num_prompts: int) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        description=about, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("trainset", type=Path)
+    parser.add_argument("devset", type=Path)
+    parser.add_argument("--workdir", type=Path, default=Path("runs") / name)
+    parser.add_argument("--minutes", type=float, default=minutes, help="of training, for a model")
+    parser.add_argument("--num_prompts", type=int, default=num_prompts)
+    return parser.parse_args()
+
+
+def recipe(name: str, trainset: Path) -> ConfigDict:
+    """`name` is ours, published or autoregressive. All share a backbone and an optimizer."""
+    config = ssd_jax.load_config("e2e")
+    config.data.path = str(trainset)
+    config.model.update(layers=3, width=128, heads=4, mlp_width=384)
+    config.train.update(batch_size=32, accumulation=1, eval_samples=0)
+    config.train.update(eval_every=10**6, checkpoint_every=1000)
+    config.sample.update(max_new_tokens=24, top_p=0.9)
+    if name == "autoregressive":
+        config.model.family = name
+    if name == "published":
+        config.diffusion.update(
+            ssd_jax.load_config("ssdlm_paper").diffusion.to_dict(), block_size=8
+        )
+        config.sample.update(placement="uniform", early_exit=0.0)
+    return config
+
+
+def _step_rates(workdir: Path) -> list[float]:
+    rows = (workdir / "metrics.jsonl").read_text().splitlines()
+    return [json.loads(row)["steps_per_second"] for row in rows]
+
+
+def train(config: ConfigDict, minutes: float, workdir: Path) -> ssd_jax.LanguageModel:
+    """The learning rate's decay needs the number of steps, so a short trial finds their rate."""
+    if (workdir / "run.json").exists():
+        steps = json.loads((workdir / "run.json").read_text())["config"]["train"]["steps"]
+    else:
+        config.train.update(steps=100, log_every=25)
+        with tempfile.TemporaryDirectory() as trial:
+            ssd_jax.fit(config, trial)
+            steps = 100 * max(round(0.6 * minutes * sorted(_step_rates(Path(trial))[1:])[1]), 1)
+    config.train.update(steps=steps, log_every=100)
+    model = ssd_jax.fit(config, workdir)
+    spent = sum(100 / rate for rate in _step_rates(workdir)) / 60
+    size = sum(x.size for x in model._weights.values())
+    print(f"{workdir.name}: {size:,} weights, {steps:,} steps, {spent:.1f} minutes", flush=True)
+    return model
+
+
+def dev_prompts(args: argparse.Namespace) -> list[Entry]:
+    """Four tokens of a development sentence each, with the next 24 as gold."""
+    path = args.workdir / "prompts.jsonl"
+    flags = ["--model", args.workdir / "ours", "--data", args.devset, "--column", "ref"]
+    flags += ["--prompt_tokens", 4, "--gold_tokens", 24, "--num_prompts", args.num_prompts]
+    prepare.main(["prompts", *map(str, flags), f"--output={path}", "--overwrite"])
+    return [Entry("", each.text, each.gold) for each in read_entries(path, ["prompt"])]
+
+
+def score(args: argparse.Namespace, points: Sequence[Point]) -> str:
+    corpus = [record.text for record in read_records(args.trainset, ["ref"])]
+    about = {"points": [point.name for point in points]}
+    evaluator = ssd_jax.Evaluator(training_set=corpus)
+    return run_sweep(args.workdir / "scores", about, points, dev_prompts(args), evaluator)
