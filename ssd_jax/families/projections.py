@@ -1,6 +1,7 @@
 """The three ways to choose from one position's predicted logits.
 
-Each returns the entries that get +K in SSD-LM's simplex, and the position's token.
+Each takes logits whose largest is 0, and returns the entries that get +K in SSD-LM's simplex,
+and the position's token.
 """
 
 from collections.abc import Callable
@@ -25,7 +26,7 @@ def greedy(logits: Float[Array, " vocab"], top_p: Float[Array, ""], key: PRNGKey
 def sampling(
     logits: Float[Array, " vocab"], top_p: Float[Array, ""], key: PRNGKeyArray
 ) -> Projected:
-    token = sample_top_p(jax.nn.softmax(logits), top_p, key)
+    token = sample_top_p(jnp.exp(logits), top_p, key)
     return jax.nn.one_hot(token, len(logits), dtype=bool), token
 
 
@@ -60,6 +61,6 @@ class Projection(struct.PyTreeNode):
         )
 
     def __call__(self, logits: Float[Array, " vocab"], key: PRNGKeyArray) -> Projected:
-        likely = logits >= logits.max() + jnp.log(self.min_p)
-        tempered = jnp.where(likely, logits / self.temperature, -jnp.inf)
+        logits = logits - logits.max()
+        tempered = jnp.where(logits >= jnp.log(self.min_p), logits / self.temperature, -jnp.inf)
         return PROJECTIONS[self.kind](tempered, self.top_p, key)

@@ -38,7 +38,7 @@ def _invert_cdf(weights: Float[Array, " n"], uniform: Float[Array, ""]) -> Int[A
 def sample_top_p(
     probs: Float[Array, " vocab"], top_p: Float[Array, ""], key: PRNGKeyArray
 ) -> Int[Array, ""]:
-    """Draws from the nucleus by rejection.
+    """Draws from the nucleus by rejection. `probs` need not sum to 1.
 
     A token outside the nucleus has the whole nucleus above it, so the next draw is made among
     those tokens alone, and what is finally accepted is still in proportion to its probability.
@@ -54,8 +54,11 @@ def sample_top_p(
         prob = chunks[chunk, place]
         return _Draw(chunk * side + place, prob, _above(chunks, prob).sum(1), last.attempts + 1)
 
-    first = draw(_Draw(jnp.int32(0), jnp.float32(0), chunks.sum(axis=1), jnp.int32(0)))
-    return jax.lax.while_loop(lambda x: _outside(x.mass_above.sum(), top_p), draw, first).token
+    masses = chunks.sum(axis=1)
+    first, total = draw(_Draw(jnp.int32(0), jnp.float32(0), masses, jnp.int32(0))), masses.sum()
+    return jax.lax.while_loop(
+        lambda last: _outside(last.mass_above.sum() / total, top_p), draw, first
+    ).token
 
 
 def nucleus(probs: Float[Array, " vocab"], top_p: Float[Array, ""]) -> Bool[Array, " vocab"]:

@@ -136,7 +136,7 @@ class SimplexSampler(struct.PyTreeNode):
         keys = jax.vmap(lambda key: jax.random.split(key, 1 + self.block_size))(keys)
         noise_keys, position_keys = keys[:, 0], keys[:, 1:]
         logits = self.predict(memory, state, index, brief)
-        is_sound = jnp.isfinite(logits).all(axis=-1) & (state.tokens != NOT_FINITE)
+        is_sound = jnp.isfinite(logits.sum(axis=-1)) & (state.tokens != NOT_FINITE)
         logits, chosen, tokens = brief.project(self.project, logits, position_keys)
         return BlockState(
             noisy=self._noised(chosen, tokens, self.steps - index - 1, noise_keys),

@@ -103,11 +103,12 @@ def likeliest(logits: Float[Array, "*lead vocab"]) -> Blend:
     filler = -vocab_size % _CHUNK
     flat = jnp.pad(logits.reshape(-1, vocab_size), ((0, 0), (0, filler)), constant_values=-jnp.inf)
     chunks = flat.reshape(len(flat), -1, _CHUNK)
-    peaks, best = jax.lax.top_k(chunks.max(axis=2), min(_FED_BACK, chunks.shape[1]))
+    peaks = chunks.max(axis=2)
+    _, best = jax.lax.top_k(peaks, min(_FED_BACK, chunks.shape[1]))
     candidates = jnp.take_along_axis(chunks, best[:, :, None], axis=1).reshape(len(flat), -1)
     values, places = jax.lax.top_k(candidates, _FED_BACK)
     tokens = jnp.take_along_axis(best, places // _CHUNK, axis=1) * _CHUNK + places % _CHUNK
-    peak = peaks[:, :1]
+    peak = peaks.max(axis=1, keepdims=True)
     probs = jnp.exp(values - peak) / jnp.exp(flat - peak).sum(axis=1, keepdims=True)
     tokens = jnp.minimum(tokens, vocab_size - 1)  # filler can tie with a token that is ruled out
     return Blend(tokens.reshape(*lead, -1), probs.reshape(*lead, -1), jnp.zeros(lead))
