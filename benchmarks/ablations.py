@@ -17,7 +17,7 @@ from ssd_jax.sampling.generation import Order
 
 # Each is made on top of those before it.
 CHANGES = {
-    "published": {
+    "paper": {
         "model": {"norm": "post", "positions": "learned", "activation": "gelu"},
         "optimizer": {"name": "adamw", "learning_rate": 2e-3, "clip_norm": 0.0, "ema": 0.0},
     },
@@ -43,7 +43,7 @@ def main() -> None:
     points = []
     for name, config in recipes(args.trainset):
         model = e2e.train(config, args.minutes, args.workdir / name)
-        for placement in ["uniform"] * (name == "published") + ["informative"]:
+        for placement in ["uniform"] * (name == "paper") + ["informative"]:
             settings = {"steps": 16, "placement": placement}
             points.append(Point({"model": name, **settings}, model, Order(settings, batch_size=64)))
     print(e2e.score(args, points))

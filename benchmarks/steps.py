@@ -16,19 +16,23 @@ from ssd_jax.evaluation.sweeps import Point
 from ssd_jax.sampling.generation import Order
 
 STEPS = [4, 8, 16, 32, 64, 250, 1000]
-SHORTCUTS = {"placement": "informative", "early_exit": 0.1}
+UNIFORM = {"placement": "uniform", "early_exit": 0.0}
+PLACED = {"placement": "informative", "early_exit": 0.0}
+SHORTCUTS = PLACED | {"early_exit": 0.1}
 
 
 def points(published: ssd_jax.LanguageModel, ours: ssd_jax.LanguageModel) -> list[Point]:
     lines = [
-        ("published", published, {"placement": "uniform", "early_exit": 0.0}),
-        ("published, placed steps and early exit", published, SHORTCUTS),
-        ("ours", ours, SHORTCUTS),
+        ("published", published, UNIFORM, STEPS),
+        ("published, placed steps and early exit", published, SHORTCUTS, STEPS),
+        ("ours", ours, SHORTCUTS, STEPS),
+        ("published, placed steps", published, PLACED, [16, 64]),
+        ("ours, no early exit", ours, PLACED, [16, 64]),
     ]
     return [
         Point({"model": name, "steps": steps}, model, Order(own | {"steps": steps}, batch_size=64))
-        for name, model, own in lines
-        for steps in STEPS
+        for name, model, own, counts in lines
+        for steps in counts
     ]
 
 
@@ -38,7 +42,7 @@ def plot(folder: Path) -> None:
 
 
 def main() -> None:
-    args = e2e.arguments(__doc__, "steps", minutes=43, num_prompts=512)
+    args = e2e.arguments(__doc__, "steps", minutes=43, num_prompts=256)
     published, ours = (
         e2e.train(e2e.recipe(name, args.trainset), args.minutes, args.workdir / name)
         for name in ("published", "ours")

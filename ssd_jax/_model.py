@@ -30,20 +30,24 @@ def load(model: str | os.PathLike[str] = "demo", *, dtype: str | None = None) ->
 
     `dtype` is that of the arithmetic, in place of the model's own. "bfloat16" suits accelerators.
     """
-    stored = read_model(model)
-    if dtype is not None:
-        stored = stored._replace(config=updated(stored.config, {"model": {"dtype": dtype}}))
-    return LanguageModel(stored, source=str(model))
+    return LanguageModel(read_model(model), source=str(model), dtype=dtype)
 
 
 class LanguageModel:
     """Comes from `ssd_jax.load` or `ssd_jax.fit`. The constructor is private."""
 
-    def __init__(self, stored: StoredModel, source: str = "The model") -> None:
+    def __init__(
+        self, stored: StoredModel, source: str = "The model", dtype: str | None = None
+    ) -> None:
         keep_compiled_programs()
-        self._config, self._tokenizer, self._card = stored.config, stored.tokenizer, stored.card
+        self._stored_config, self._tokenizer, self._card = (
+            stored.config,
+            stored.tokenizer,
+            stored.card,
+        )
+        self._config = updated(stored.config, {} if dtype is None else {"model": {"dtype": dtype}})
         self._family = FAMILIES[stored.config.model.family]
-        template = self._family.objective(stored.config, stored.tokenizer.vocab_size).template
+        template = self._family.objective(self._config, stored.tokenizer.vocab_size).template
         check_shapes(stored.weights, weights_of(template), source)
         weights = {name: jnp.asarray(x, jnp.float32) for name, x in stored.weights.items()}
         self._network = with_weights(template, weights)
@@ -152,7 +156,7 @@ class LanguageModel:
 
     def save(self, folder: str | os.PathLike[str], dtype: str = "float32") -> None:
         """Exports to a new folder, which `load` opens. "float16" halves the size by rounding."""
-        stored = StoredModel(self._config, self._tokenizer, self._weights, self._card)
+        stored = StoredModel(self._stored_config, self._tokenizer, self._weights, self._card)
         write_export(Path(folder).expanduser(), stored, dtype)
 
     @property

@@ -39,6 +39,7 @@ def _parser() -> _cli.Parser:
     add("--num_samples", type=int, help="for each prompt (default: 5, or 200 with no prompts)")
     add("--seed", type=int, default=0, help="(default: 0)")
     add("--batch_size", type=int, default=16, help="(default: 16)")
+    add("--dtype", choices=["float32", "bfloat16"], help="as for sampling")
     add = parser.add_argument_group("one value or several, each as for sampling").add_argument
     add("--model", nargs="+", action="extend")
     for name, kind in _AXES.items():
@@ -69,7 +70,7 @@ def _points(
     from ssd_jax.evaluation.sweeps import Point, grid
     from ssd_jax.sampling.generation import Order
 
-    load, points = functools.cache(ssd_jax.load), {}
+    load, points = functools.cache(functools.partial(ssd_jax.load, dtype=args.dtype)), {}
     during = {"during": args.guidance_during} if args.guidance_during else {}
     for values in grid(axes):
         model = load(values["model"])
@@ -109,7 +110,10 @@ def main(argv: Sequence[str] | None = None) -> None:
     from ssd_jax.nn.weights import weights_of
     from ssd_jax.storage.stored import checksum
 
-    guiding = judging = ssd_jax.Classifier(args.classifier) if args.classifier else None
+    dtype = args.dtype or "float32"
+    guiding = judging = (
+        ssd_jax.Classifier(args.classifier, dtype=dtype) if args.classifier else None
+    )
     if args.outside_classifier:
         judging = ssd_jax.Classifier(args.outside_classifier)
         judging._index(args.outside_label or args.label)

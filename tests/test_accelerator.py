@@ -21,6 +21,11 @@ def test_bfloat16_only_rounds_a_model_and_a_classifier(tmp_path):
     exact, rounded = (model.denoise([[1, 5, 6]], noisy, [0.3]) for model in models)
     assert rounded.dtype == np.float32 and 0 < np.abs(exact - rounded).max() < 0.3
 
+    models[1].save(tmp_path / "again")
+    np.testing.assert_array_equal(
+        ssd_jax.load(tmp_path / "again").denoise([[1, 5, 6]], noisy, [0.3]), exact
+    )
+
     judges = [
         ssd_jax.Classifier(REFERENCE / "classifier", dtype=x) for x in ("float32", "bfloat16")
     ]
@@ -78,19 +83,30 @@ def test_batches_are_made_ahead_and_come_in_order():
 
 
 def test_training_reuses_its_buffers_and_reads_results_only_to_log(tmp_path, monkeypatch):
-    events, train_step, device_get = [], parallel.train_step, jax.device_get
+    events, train_step = [], parallel.train_step
+
+    class Pending:
+        """A result that notes any wait for it."""
+
+        def __init__(self, array):
+            self.array, self.is_ready = array, array.is_ready
+
+        def __array__(self):
+            events.append(" ")
+            return np.asarray(self.array)
+
+        block_until_ready = __array__
 
     def watched(*halves):
         take_step = train_step(*halves)
 
         def step(state, rows):
-            result = take_step(state, rows)
+            after, report = take_step(state, rows)
             events.append("s" if all(x.is_deleted() for x in state.weights.values()) else "kept")
-            return result
+            return after, jax.tree.map(Pending, report)
 
         return step
 
     monkeypatch.setattr(parallel, "train_step", watched)
-    monkeypatch.setattr(jax, "device_get", lambda x: events.append(" ") or device_get(x))
     ssd_jax.fit(run_config(train={"log_every": 6, "checkpoint_every": 12}), tmp_path)
     assert "".join(events).split() == ["ssssss", "ssssss"]

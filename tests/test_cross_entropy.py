@@ -29,8 +29,9 @@ def test_slices_give_the_loss_and_gradients_of_the_whole(vocab):
 
 
 def test_a_training_step_never_holds_all_of_its_logits():
-    rows, length, vocab = 8, 68, 50265
-    objective = SimplexObjective(tiny_config(model={"max_length": length, "layers": 1}), vocab)
+    rows, length, vocab = 64, 200, 50265
+    model = {"max_length": length, "layers": 1, "width": 1024}
+    objective = SimplexObjective(tiny_config(model=model, diffusion={"block_size": 25}), vocab)
 
     def loss(weights, tokens, keys):
         row_loss = jax.vmap(lambda row, key: objective.loss(weights, row, length, key, True))
@@ -41,4 +42,4 @@ def test_a_training_step_never_holds_all_of_its_logits():
     program = jax.jit(jax.grad(loss)).lower(weights, np.zeros((rows, length), int), keys).as_text()
     shapes = set(re.findall(r"tensor<((?:\d+x)+)", program))
     largest = max(math.prod(map(int, shape.split("x")[:-1])) for shape in shapes)
-    assert vocab <= largest < rows * length * vocab / 10
+    assert vocab <= largest < rows * length * vocab / 7

@@ -21,9 +21,12 @@ def sample(model, home, **settings):
 
 
 def test_a_second_process_reuses_the_compiled_sampler(tiny_judge, tmp_path):
+    cut_off = tmp_path / "ssd_jax/compiled/killed-while-writing-cache"
+    cut_off.parent.mkdir(parents=True)
+    cut_off.write_bytes(b"half")
     first, second = (sample(tiny_judge, str(tmp_path)) for _ in range(2))
     assert (first[0], second[0]) == ("False", "True") and first[1] == second[1]
-    assert any((tmp_path / "ssd_jax/compiled").iterdir())
+    assert any(cut_off.parent.glob("*-cache")) and not cut_off.exists()
 
 
 def test_the_users_own_cache_comes_first(tiny_judge, tmp_path):

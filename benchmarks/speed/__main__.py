@@ -8,9 +8,9 @@ Run it on an idle machine with one accelerator visible, or none. It needs torch.
 
 import argparse
 import importlib.util
+import itertools
 import os
 import sys
-import tempfile
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
@@ -44,18 +44,19 @@ def sampling(setting: Setting, on_gpu: bool) -> list[Contender]:
 def training(setting: Setting, on_gpu: bool) -> list[Contender]:
     return [
         *_baselines(_TRAINING, "training", setting, on_gpu),
-        Contender("ours, training", "ours", "training", {}, setting, _TRAINING),
+        Contender("ours, AdamW", "ours", "training", {}, setting, _TRAINING),
+        Contender("ours, Muon and EMA", "ours", "training", {"muon": True}, setting, _TRAINING),
     ]
 
 
-def ceilings(setting: Setting, rounds: int) -> tuple[float, float]:
+def ceilings(setting: Setting, rounds: int, jobs: int) -> tuple[float, float]:
     """The best FLOP/s that either library reaches on a large product, and bytes/s on a sum."""
     probes = [
         ("ours", "matrix_product"),
         ("baseline", "matrix_product"),
         ("baseline", "memory_read"),
     ]
-    results = race([Contender("", *probe, {}, setting) for probe in probes], rounds)
+    results = race([Contender("", *probe, {}, setting) for probe in probes], rounds, jobs)
     in_jax, in_torch = (each.work.flops / each.median for each in results[:2])
     bandwidth = results[2].work.bytes / results[2].median
     print(
@@ -105,7 +106,7 @@ def main() -> None:
     parser.add_argument("--batch", type=int, nargs="+", help="default: 4, or 1 and 64 on a GPU")
     parser.add_argument("--dtype", choices=["float32", "bfloat16"])
     parser.add_argument("--only", choices=["sampling", "training"])
-    parser.add_argument("--optimizer", choices=["adamw", "muon"], default="adamw", help="ours")
+    parser.add_argument("--jobs", type=int, default=1, help="contenders that compile at once")
     parser.add_argument("--rounds", type=int, default=7)
     args = parser.parse_args()
     if importlib.util.find_spec("torch") is None:
@@ -122,22 +123,17 @@ def main() -> None:
         ("large", "bfloat16", [1, 64], 64) if accelerated else ("base", "float32", [4], 8)
     )
     settings = [
-        Setting(args.size or size, batch, args.dtype or dtype, steps, args.optimizer)
+        Setting(args.size or size, batch, args.dtype or dtype, steps)
         for batch in args.batch or batches
     ]
     about = theirs | ours | {"cores": os.cpu_count(), "size": settings[0].size}
     print(", ".join(f"{k} {x}" for k, x in (about | {"dtype": settings[0].dtype}).items()))
 
-    groups = []
-    if args.only != "training":
-        groups.append([each for setting in settings for each in sampling(setting, on_gpu)])
-    if args.only != "sampling":  # one batch size at a time, for want of memory
-        groups += [training(setting, on_gpu) for setting in settings]
-    with tempfile.TemporaryDirectory() as empty:  # so that compiling is measured whole
-        os.environ.update(TORCHINDUCTOR_CACHE_DIR=empty, JAX_ENABLE_COMPILATION_CACHE="false")
-        limits = ceilings(settings[0], args.rounds)
-        for group in groups:
-            print(table(race(group, args.rounds), *limits), end="\n\n", flush=True)
+    limits = ceilings(settings[0], args.rounds, args.jobs)
+    for group, setting in itertools.product([sampling, training], settings):
+        if args.only in (None, group.__name__):
+            results = race(group(setting, on_gpu), args.rounds, args.jobs)
+            print(table(results, *limits), end="\n\n", flush=True)
 
 
 if __name__ == "__main__":

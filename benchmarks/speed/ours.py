@@ -36,14 +36,16 @@ from ssd_jax.sampling.loop import sample_block
 from ssd_jax.training.step import Stepper
 
 
-def _config(setting: Setting, shape: Shape, roberta: bool = False) -> Config:
+def _config(setting: Setting, shape: Shape, roberta: bool = False, muon: bool = False) -> Config:
     config = ssd_jax.load_config("ssdlm_paper") if roberta else ssd_jax.default_config()
     config.model.update(layers=shape.layers, width=shape.width, mlp_width=4 * shape.width)
     config.model.update(heads=shape.heads, max_length=WINDOW, dtype=setting.dtype, dropout=0.0)
     config.model.remat = False
     config.diffusion.block_size = BLOCK
     config.sample.update(steps=setting.steps, top_p=TOP_P, early_exit=0.0)
-    config.optimizer.update(name=setting.optimizer, ema=0.0, clip_norm=0.0, learning_rate=1e-4)
+    config.optimizer.learning_rate = 1e-4
+    if not muon:  # the baseline's optimizer
+        config.optimizer.update(name="adamw", ema=0.0, clip_norm=0.0)
     return check_config(config.to_dict())
 
 
@@ -95,21 +97,25 @@ def sampling(setting: Setting, published: bool = False, guided: bool = False) ->
         if block.calls.min() < setting.steps or block.tokens.min() < 0:
             raise RuntimeError("A step was skipped, or its logits were not finite.")
 
-    passes = [(shape.body + shape.table, BLOCK)]
+    passes, skipped = [(shape.body + shape.table, BLOCK)], 0
     if published:
         passes = [(shape.body, CONTEXT + BLOCK), (2 * shape.table, BLOCK)]
-    return Job(run, setting.steps, Work.of(setting, *passes, *guide_passes(setting) * guided))
+        skipped += shape.unread * CONTEXT
+    if guided:
+        passes += guide_passes(setting)
+        skipped += 2 * setting.classifier.unread * (BLOCK - 1)
+    return Job(run, setting.steps, Work.of(setting, *passes, skipped=skipped))
 
 
 def prefill(setting: Setting) -> Job:
     leaves, tree = jax.tree.flatten(_sampler(setting, published=False))
     read = jax.jit(lambda leaves: SimplexSampler.read(*jax.tree.unflatten(tree, leaves)))
-    work = Work.of(setting, (setting.model.body, CONTEXT))
+    work = Work.of(setting, (setting.model.body - setting.model.unread, CONTEXT))
     return Job(lambda: jax.block_until_ready(read(leaves)), 1, work)
 
 
-def training(setting: Setting) -> Job:
-    shape, config = setting.model, _config(setting, setting.model)
+def training(setting: Setting, muon: bool = False) -> Job:
+    shape, config = setting.model, _config(setting, setting.model, muon=muon)
     objective = SimplexObjective(config, shape.vocab)
     stepper = Stepper(objective, config)
     state = jax.jit(stepper.init, donate_argnums=0)(_random_weights(objective.template))
@@ -132,7 +138,8 @@ def training(setting: Setting) -> Job:
 
     trained, first_pass = objective.blocks * BLOCK, (objective.blocks + 1) // 2 * BLOCK
     passes = 3 * [(shape.body, WINDOW - BLOCK + trained), (shape.table, trained)]
-    work = Work.of(setting, *passes, (shape.body + shape.table, first_pass))
+    passes.append((shape.body + shape.table, first_pass))
+    work = Work.of(setting, *passes, skipped=3 * shape.unread * (WINDOW - BLOCK))
     return Job(run, setting.updates, work, setting.batch * trained)
 
 

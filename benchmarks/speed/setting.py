@@ -19,6 +19,11 @@ class Shape(NamedTuple):
         return 12 * self.layers * self.width**2
 
     @property
+    def unread(self) -> int:
+        """Of those, the ones that a token skips if only its last keys and values are needed."""
+        return 10 * self.width**2
+
+    @property
     def table(self) -> int:
         return self.vocab * self.width
 
@@ -35,7 +40,6 @@ class Setting(NamedTuple):
     batch: int
     dtype: str
     steps: int  # of sampling, in one timed run
-    optimizer: str = "adamw"
 
     @property
     def model(self) -> Shape:
@@ -58,9 +62,12 @@ class Work(NamedTuple):
     bytes: float  # of matrices, read once for each pass
 
     @classmethod
-    def of(cls, setting: Setting, *passes: tuple[int, int]) -> "Work":
-        """Each pass is a count of weights, and of the tokens in a row that go through them."""
-        flops = 2 * setting.batch * sum(weights * tokens for weights, tokens in passes)
+    def of(cls, setting: Setting, *passes: tuple[int, int], skipped: int = 0) -> "Work":
+        """Each pass is a count of weights, and of the tokens in a row that go through them.
+
+        `skipped` is the part of those products that is never computed.
+        """
+        flops = 2 * setting.batch * (sum(weights * tokens for weights, tokens in passes) - skipped)
         size = 2 if setting.dtype == "bfloat16" else 4
         return cls(flops, size * sum(weights for weights, _ in passes))
 

@@ -4,6 +4,7 @@ import importlib
 import multiprocessing
 import os
 import statistics
+import tempfile
 import time
 from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
@@ -42,8 +43,11 @@ def _call(side: str, function: str, *arguments: Any, **options: Any) -> Any:
     return getattr(module, function)(*arguments, **options)
 
 
-def _build(contender: Contender) -> tuple[float, Job]:
+def _build(contender: Contender, scratch: str) -> tuple[float, Job]:
     global _job
+    # No cache but its own, so that compiling is measured whole.
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = tempfile.mkdtemp(dir=scratch)
+    os.environ["JAX_ENABLE_COMPILATION_CACHE"] = "false"
     _job = _call(contender.side, contender.function, contender.setting, **contender.options)
     first = _time()
     for _ in range(_WARM_UPS if contender.options.get("compiled") else 0):
@@ -67,14 +71,16 @@ def describe(side: str) -> dict[str, str]:
         return worker.submit(_call, side, "describe").result()
 
 
-def race(contenders: Sequence[Contender], rounds: int) -> list[Result]:
-    """Sets them all up, and then times one at a time, in turn, `rounds` times."""
-    workers = [_worker() for _ in contenders]
+def race(contenders: Sequence[Contender], rounds: int, jobs: int = 1) -> list[Result]:
+    """Sets them up, `jobs` at once, and then times one at a time, in turn, `rounds` times."""
+    workers, scratch = [_worker() for _ in contenders], tempfile.TemporaryDirectory()
+
+    def build(worker: ProcessPoolExecutor, contender: Contender) -> tuple[float, Job]:
+        return worker.submit(_build, contender, scratch.name).result()
+
     try:
-        with ThreadPoolExecutor(max(os.cpu_count() - 1, 1)) as threads:
-            built = list(
-                threads.map(lambda w, c: w.submit(_build, c).result(), workers, contenders)
-            )
+        with ThreadPoolExecutor(jobs) as threads:
+            built = list(threads.map(build, workers, contenders))
         times = [[worker.submit(_time).result() for worker in workers] for _ in range(rounds)]
         return [
             Result(
@@ -91,4 +97,5 @@ def race(contenders: Sequence[Contender], rounds: int) -> list[Result]:
         ]
     finally:
         for worker in workers:
-            worker.shutdown(wait=False, cancel_futures=True)
+            worker.shutdown(cancel_futures=True)
+        scratch.cleanup()

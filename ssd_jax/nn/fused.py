@@ -1,4 +1,4 @@
-"""Attention as one cuDNN kernel, which never writes the scores to memory."""
+"""Attention as one cuDNN kernel. It takes its mask as a 16-bit bias for each head."""
 
 import jax
 import jax.numpy as jnp
@@ -30,7 +30,8 @@ def fused_attention(
         jnp.pad(x, ((0, 0), (0, -x.shape[1] % _MULTIPLE), (0, 0))).swapaxes(0, 1)
         for x in (queries, keys, values)
     )
-    mask = jnp.pad(mask, [(0, -size % _MULTIPLE) for size in mask.shape])
+    mask = jnp.pad(mask, ((0, 0), (0, -mask.shape[1] % _MULTIPLE)))
+    mask = jnp.pad(mask, ((0, -wanted % _MULTIPLE), (0, 0)), constant_values=True)  # no empty rows
     # Under vmap, JAX needs a mask for each head.
     mask = jnp.broadcast_to(mask, (heads, *mask.shape))
     mixed = jax.nn.dot_product_attention(queries, keys, values, mask=mask, implementation="cudnn")

@@ -32,8 +32,15 @@ class Blend(NamedTuple):
         self, table: Float[Array, "vocab width"], mean_row: Float[Array, " width"] | None = None
     ) -> Float[Array, "*lead width"]:
         """`mean_row` may be left out when nothing is spread."""
-        rows = table.at[self.tokens].get(mode="promise_in_bounds")
-        mixed = (self.weights[..., None] * rows).sum(axis=-2)
+
+        def add(total: Array, column: tuple[Array, Array]) -> tuple[Array, None]:
+            tokens, weights = column
+            return total + weights[..., None] * table.at[tokens].get(mode="promise_in_bounds"), None
+
+        # A few at a time: all n rows of a wide table are more numbers than a position's logits.
+        columns = jnp.moveaxis(self.tokens, -1, 0), jnp.moveaxis(self.weights, -1, 0)
+        zeros = jnp.zeros((*self.spread.shape, table.shape[1]), jnp.float32)
+        mixed, _ = jax.lax.scan(add, zeros, columns, unroll=9)
         return mixed if mean_row is None else mixed + jnp.tensordot(self.spread, mean_row, 0)
 
 
