@@ -56,7 +56,7 @@ def test_rotary_is_multiplication_by_a_complex_phase():
     phase = np.exp(1j * positions[:, None] * 10_000.0 ** (-np.arange(4) / 4))
     turned = (x[..., :4] + 1j * x[..., 4:]) * phase
     expected = np.concatenate([turned.real, turned.imag], axis=-1)
-    np.testing.assert_allclose(rotate(x, positions), expected, atol=1e-5)
+    np.testing.assert_allclose(rotate(x, positions, 100), expected, atol=1e-5)
 
 
 def test_dropout_drops_its_share_and_keeps_the_mean():

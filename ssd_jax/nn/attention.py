@@ -1,9 +1,11 @@
 """Multi-head attention over a sequence and, optionally, the cached keys and values before it."""
 
+import functools
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
@@ -26,13 +28,19 @@ def write_cache(cache: Cache, new: Cache, start: Int[Array, ""]) -> Cache:
     )
 
 
+@functools.cache
+def _turns(window: int, half: int) -> Float[np.ndarray, "2 window half"]:
+    """Cosines and sines to look up, since XLA would compute them again for each head and layer."""
+    angles = np.outer(np.arange(window), 10_000.0 ** (-np.arange(half) / half))
+    return np.array([np.cos(angles), np.sin(angles)], np.float32)
+
+
 def rotate(
-    x: Float[Array, "heads length head_width"], positions: Int[Array, " length"]
+    x: Float[Array, "heads length head_width"], positions: Int[Array, " length"], window: int
 ) -> Float[Array, "heads length head_width"]:
     """Rotary position encoding (Su et al. 2021)."""
     half = x.shape[-1] // 2
-    angles = positions[None, :, None] * (10_000.0 ** (-jnp.arange(half) / half))[None, None]
-    cos, sin = jnp.cos(angles), jnp.sin(angles)
+    cos, sin = jnp.take(_turns(window, half), positions[None], axis=1, mode="clip")
     first, second = x[..., :half], x[..., half:]
     rotated = [first * cos - second * sin, second * cos + first * sin]
     return jnp.concatenate(rotated, axis=-1).astype(x.dtype)
@@ -60,7 +68,8 @@ class Attention(nnx.Module):
             for layer, source in ((self.query, x[wanted]), (self.key, x), (self.value, x))
         )
         if self.config.positions == "rotary":
-            queries, keys = rotate(queries, positions[wanted]), rotate(keys, positions)
+            queries = rotate(queries, positions[wanted], self.config.max_length)
+            keys = rotate(keys, positions, self.config.max_length)
         own = KeyValues(keys, values)
         sources = [own] if cached is None else [cached, own]
         if can_fuse(queries) and (dropout_key is None or not self.config.dropout):

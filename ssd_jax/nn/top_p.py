@@ -55,7 +55,8 @@ def sample_top_p(
         return _Draw(chunk * side + place, prob, _above(chunks, prob).sum(1), last.attempts + 1)
 
     masses = chunks.sum(axis=1)
-    first, total = draw(_Draw(jnp.int32(0), jnp.float32(0), masses, jnp.int32(0))), masses.sum()
+    total = jnp.cumsum(masses)[-1]  # XLA would turn a sum into another pass over the vocabulary
+    first = draw(_Draw(jnp.int32(0), jnp.float32(0), masses, jnp.int32(0)))
     return jax.lax.while_loop(
         lambda last: _outside(last.mass_above.sum() / total, top_p), draw, first
     ).token

@@ -40,7 +40,7 @@ class Blend(NamedTuple):
         # A few at a time: all n rows of a wide table are more numbers than a position's logits.
         columns = jnp.moveaxis(self.tokens, -1, 0), jnp.moveaxis(self.weights, -1, 0)
         zeros = jnp.zeros((*self.spread.shape, table.shape[1]), jnp.float32)
-        mixed, _ = jax.lax.scan(add, zeros, columns, unroll=9)
+        mixed, _ = jax.lax.scan(add, zeros, columns, unroll=3)
         return mixed if mean_row is None else mixed + jnp.tensordot(self.spread, mean_row, 0)
 
 
@@ -110,12 +110,13 @@ def likeliest(logits: Float[Array, "*lead vocab"]) -> Blend:
     filler = -vocab_size % _CHUNK
     flat = jnp.pad(logits.reshape(-1, vocab_size), ((0, 0), (0, filler)), constant_values=-jnp.inf)
     chunks = flat.reshape(len(flat), -1, _CHUNK)
-    peaks = chunks.max(axis=2)
-    _, best = jax.lax.top_k(peaks, min(_FED_BACK, chunks.shape[1]))
+    _, best = jax.lax.top_k(chunks.max(axis=2), min(_FED_BACK, chunks.shape[1]))
     candidates = jnp.take_along_axis(chunks, best[:, :, None], axis=1).reshape(len(flat), -1)
     values, places = jax.lax.top_k(candidates, _FED_BACK)
     tokens = jnp.take_along_axis(best, places // _CHUNK, axis=1) * _CHUNK + places % _CHUNK
-    peak = peaks.max(axis=1, keepdims=True)
-    probs = jnp.exp(values - peak) / jnp.exp(flat - peak).sum(axis=1, keepdims=True)
+    peak = values.max(axis=1, keepdims=True)
+    probs = jnp.exp(values - peak) / jnp.exp(logits.reshape(len(flat), -1) - peak).sum(
+        axis=1, keepdims=True
+    )
     tokens = jnp.minimum(tokens, vocab_size - 1)  # filler can tie with a token that is ruled out
     return Blend(tokens.reshape(*lead, -1), probs.reshape(*lead, -1), jnp.zeros(lead))
