@@ -39,7 +39,7 @@ def recipes(trainset: Path) -> Iterator[tuple[str, ConfigDict]]:
 
 
 def main() -> None:
-    args = e2e.arguments(__doc__, "ablations", minutes=3, num_prompts=256)
+    args = e2e.arguments(__doc__, "ablations", minutes=2, num_prompts=256)
     points = []
     for name, config in recipes(args.trainset):
         model = e2e.train(config, args.minutes, args.workdir / name)

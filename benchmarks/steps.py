@@ -24,7 +24,7 @@ SHORTCUTS = PLACED | {"early_exit": 0.1}
 def points(published: ssd_jax.LanguageModel, ours: ssd_jax.LanguageModel) -> list[Point]:
     lines = [
         ("published", published, UNIFORM, STEPS),
-        ("published, placed steps and early exit", published, SHORTCUTS, STEPS),
+        ("published, placed steps and early exit", published, SHORTCUTS, STEPS[:-1]),
         ("ours", ours, SHORTCUTS, STEPS),
         ("published, placed steps", published, PLACED, [16, 64]),
         ("ours, no early exit", ours, PLACED, [16, 64]),
