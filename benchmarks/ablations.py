@@ -33,13 +33,14 @@ CHANGES = {
 
 def recipes(trainset: Path) -> Iterator[tuple[str, ConfigDict]]:
     config = e2e.recipe("published", trainset)
+    config.train.batch_size = 16
     for name, change in CHANGES.items():
         config.update(change)
         yield name, ConfigDict(config.to_dict())
 
 
 def main() -> None:
-    args = e2e.arguments(__doc__, "ablations", minutes=2, num_prompts=256)
+    args = e2e.arguments(__doc__, "ablations", minutes=4, num_prompts=256)
     points = []
     for name, config in recipes(args.trainset):
         model = e2e.train(config, args.minutes, args.workdir / name)
