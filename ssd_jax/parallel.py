@@ -42,6 +42,11 @@ def _split(rows: Tree, *pieces: int) -> Tree:
     return jax.tree.map(split, rows)
 
 
+def _summed(tree: Tree) -> Tree:
+    """XLA copies every array even to sum over one device."""
+    return jax.lax.psum(tree, _AXIS) if jax.lax.axis_size(_AXIS) > 1 else tree
+
+
 def map_rows(function: Callable[..., Tree]) -> Callable[[tuple, Any], Tree]:
     """Spreads `function(*shared, rows)`, which gives results for each row, on the host."""
     mapped = jax.pmap(lambda shared, rows: function(*shared, rows), _AXIS, in_axes=(None, 0))
@@ -55,11 +60,9 @@ def map_rows(function: Callable[..., Tree]) -> Callable[[tuple, Any], Tree]:
 
 def sum_rows(function: Callable[[Any, Any], Tree], pieces: int) -> Callable[[Any, Any], Tree]:
     """Spreads `function(shared, rows)`, which gives a sum over [pieces, rows, ...]."""
-
-    def summed(shared: Any, rows: Any) -> Tree:
-        return jax.lax.psum(function(shared, rows), _AXIS)
-
-    mapped = jax.pmap(summed, _AXIS, in_axes=(None, 0), out_axes=None)
+    mapped = jax.pmap(
+        lambda *given: _summed(function(*given)), _AXIS, in_axes=(None, 0), out_axes=None
+    )
     return lambda shared, rows: mapped(shared, _split(rows, pieces))
 
 
@@ -90,6 +93,6 @@ def train_step(
     """
 
     def step(state: Any, rows: Any) -> Tree:
-        return apply(state, jax.lax.psum(compute(state, rows), _AXIS))
+        return apply(state, _summed(compute(state, rows)))
 
     return jax.pmap(step, _AXIS, in_axes=(None, 0), out_axes=None, donate_argnums=0)

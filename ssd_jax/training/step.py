@@ -70,7 +70,10 @@ class Stepper:
     def apply_gradients(
         self, state: TrainState, summed: Gradients
     ) -> tuple[TrainState, StepReport]:
-        gradients = jax.tree.map(lambda x: x / summed.loss.weight, summed.of_sum)
+        # XLA would store each quotient, and each square for the norm. It stores no product.
+        share = 1 / summed.loss.weight
+        gradients = jax.tree.map(lambda x: x * share, summed.of_sum)
+        squares = sum(jnp.vdot(x, x, precision="highest") for x in summed.of_sum.values())
         updates, optimizer = self.optimizer.update(gradients, state.optimizer, state.weights)
         weights: Any = optax.apply_updates(state.weights, updates)
         averaged: Any = {}
@@ -78,7 +81,7 @@ class Stepper:
             # A short memory at first, or the random start would linger in the average.
             decay = jnp.minimum(self.ema, (1 + state.step) / (10 + state.step))
             averaged = optax.incremental_update(weights, state.averaged, 1 - decay)
-        report = StepReport(summed.loss.sum / summed.loss.weight, optax.tree.norm(gradients))
+        report = StepReport(summed.loss.sum * share, jnp.sqrt(squares) * share)
         return TrainState(state.step + 1, weights, averaged, optimizer), report
 
     def held_out_totals(self, weights: Weights, pieces: Batch) -> dict[str, Total]:
