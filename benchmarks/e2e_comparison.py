@@ -21,7 +21,9 @@ def main() -> None:
         model = e2e.train(e2e.recipe(name, args.trainset), args.minutes, args.workdir / name)
         for steps in step_counts:
             varied = {"model": name} | ({"steps": steps} if steps else {})
-            points.append(Point(varied, model, Order({"steps": steps, "early_exit": 0.0} if steps else {})))
+            points.append(
+                Point(varied, model, Order({"steps": steps, "early_exit": 0.0} if steps else {}))
+            )
     print(e2e.score(args, points))
 
 
