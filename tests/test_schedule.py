@@ -1,8 +1,10 @@
+import jax
 import numpy as np
 import pytest
 from scipy import stats
 
 from ssd_jax.families.simplex import schedule
+from ssd_jax.families.simplex.process import unit_noise
 
 TIMES = np.array([0.1, 0.3, 0.4, 0.5, 0.7, 1.0])
 
@@ -38,3 +40,10 @@ def test_informative_levels_are_mostly_where_the_token_is_in_doubt():
         return ((corruption > 0.05) & (corruption < 0.95)).mean()
 
     assert in_doubt("uniform") < 0.3 and in_doubt("informative") > 0.8
+
+
+def test_unit_noise_is_normal_and_differs_between_keys():
+    first, second = (unit_noise(key, (20_000,)) for key in jax.random.split(jax.random.key(0)))
+    assert stats.kstest(first, "norm").pvalue > 1e-3
+    assert stats.pearsonr(first, second).pvalue > 1e-3
+    assert stats.pearsonr(first[1:], first[:-1]).pvalue > 1e-3

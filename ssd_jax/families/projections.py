@@ -13,7 +13,7 @@ from flax import struct
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from ssd_jax._config import SampleConfig
-from ssd_jax.nn.top_p import nucleus, sample_top_p
+from ssd_jax.nn.top_p import fill_to_square, nucleus, sample_top_p
 
 Projected = tuple[Bool[Array, " vocab"], Int[Array, ""]]
 
@@ -61,6 +61,8 @@ class Projection(struct.PyTreeNode):
         )
 
     def __call__(self, logits: Float[Array, " vocab"], key: PRNGKeyArray) -> Projected:
-        logits = logits - logits.max()
-        tempered = jnp.where(logits >= jnp.log(self.min_p), logits / self.temperature, -jnp.inf)
-        return PROJECTIONS[self.kind](tempered, self.top_p, key)
+        # Filled here, it joins the next pass. Inside the draw, XLA would make two more copies.
+        filled = fill_to_square(logits - logits.max(), -jnp.inf)
+        tempered = jnp.where(filled >= jnp.log(self.min_p), filled / self.temperature, -jnp.inf)
+        chosen, token = PROJECTIONS[self.kind](tempered, self.top_p, key)
+        return chosen[: len(logits)], token

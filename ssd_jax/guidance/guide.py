@@ -139,6 +139,7 @@ class Push(struct.PyTreeNode):
         # a token that is unlikely so far. The gain itself is the natural gradient.
         probs = jax.nn.softmax(logits)
         gain = jax.grad(score)(probs)
-        rounding = 1e-4 * jnp.abs(gain).max() + 1e-30  # which must not be scaled up to a push
-        gain -= (probs * gain).sum(axis=-1, keepdims=True)
+        mean = (probs * gain).sum(axis=-1, keepdims=True)
+        rounding = 1e-4 * jnp.abs(mean).max() + 1e-30  # which must not be scaled up to a push
+        gain -= mean
         return self.size * gain / jnp.maximum(jnp.abs(gain).max(), rounding)

@@ -35,6 +35,11 @@ def _invert_cdf(weights: Float[Array, " n"], uniform: Float[Array, ""]) -> Int[A
     return jnp.where(passed.any(), passed.argmax(), weights.argmax())
 
 
+def fill_to_square(values: Float[Array, " vocab"], filler: float) -> Float[Array, " square"]:
+    side = math.isqrt(len(values) - 1) + 1
+    return jnp.pad(values, (0, side * side - len(values)), constant_values=filler)
+
+
 def sample_top_p(
     probs: Float[Array, " vocab"], top_p: Float[Array, ""], key: PRNGKeyArray
 ) -> Int[Array, ""]:
@@ -44,8 +49,9 @@ def sample_top_p(
     those tokens alone, and what is finally accepted is still in proportion to its probability.
     A draw picks one of √V chunks, then a token in it, so it needs only two short cumulative sums.
     """
-    side = math.isqrt(len(probs) - 1) + 1
-    chunks = jnp.pad(probs, (0, side * side - len(probs))).reshape(side, side)
+    probs = fill_to_square(probs, 0)
+    side = math.isqrt(len(probs))
+    chunks = probs.reshape(side, side)
 
     def draw(last: _Draw) -> _Draw:
         outer, inner = jax.random.uniform(jax.random.fold_in(key, last.attempts), (2,))

@@ -11,7 +11,7 @@ from ssd_jax._config import Config
 from ssd_jax.families.base import Total
 from ssd_jax.families.simplex import schedule, sparse
 from ssd_jax.families.simplex.network import Denoiser, Noisy
-from ssd_jax.families.simplex.process import add_noise, one_hot, to_simplex
+from ssd_jax.families.simplex.process import add_noise, one_hot, to_simplex, unit_noise
 from ssd_jax.nn.layers import split_key
 from ssd_jax.nn.weights import Weights, weights_of, with_weights
 
@@ -96,8 +96,7 @@ class SimplexObjective:
             keys = jax.random.split(key, len(t))
             return sparse.noised(targets, t, self.levels, scale, self.vocab_size, keys)
         clean = to_simplex(one_hot(targets, self.vocab_size), scale)
-        unit_noise = jax.random.normal(key, clean.shape)
-        return add_noise(clean, unit_noise, t[:, None, None], self.levels, scale)
+        return add_noise(clean, unit_noise(key, clean.shape), t[:, None, None], self.levels, scale)
 
     def predict(
         self,

@@ -2,7 +2,7 @@
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from ssd_jax.families.simplex.schedule import Levels
 
@@ -15,12 +15,19 @@ def one_hot(tokens: Int[Array, "*lead"], vocab_size: int) -> Bool[Array, "*lead 
     return jax.nn.one_hot(tokens, vocab_size, dtype=bool)
 
 
+def unit_noise(key: PRNGKeyArray, shape: tuple[int, ...]) -> Float[Array, "*shape"]:
+    """Always float32: bfloat16 normals have no tails, and softmax(x_t) is all tail."""
+    # On a CPU, Philox is four times as quick as the default generator.
+    key = jax.random.wrap_key_data(jax.random.bits(key, (2,), jnp.uint32), impl="philox4x32")
+    return jax.random.normal(key, shape, jnp.float32)
+
+
 def add_noise(
     clean: Float[Array, "*lead vocab"],
-    unit_noise: Float[Array, "*lead vocab"],
+    normals: Float[Array, "*lead vocab"],
     t: Int[Array, "..."],
     levels: Levels,
     scale: float,
 ) -> Float[Array, "*lead vocab"]:
     """x_t = √ᾱ_t·x_0 + √(1 - ᾱ_t)·ε, with ε ~ N(0, K²). `t` broadcasts against `clean`."""
-    return jnp.asarray(levels.signal)[t] * clean + jnp.asarray(levels.noise)[t] * scale * unit_noise
+    return jnp.asarray(levels.signal)[t] * clean + jnp.asarray(levels.noise)[t] * scale * normals

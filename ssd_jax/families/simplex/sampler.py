@@ -15,7 +15,7 @@ from ssd_jax.families.base import NOT_FINITE, Context, Patience
 from ssd_jax.families.projections import Projection
 from ssd_jax.families.simplex import schedule, sparse
 from ssd_jax.families.simplex.network import Denoiser, Feedback, Noisy
-from ssd_jax.families.simplex.process import add_noise, to_simplex
+from ssd_jax.families.simplex.process import add_noise, to_simplex, unit_noise
 from ssd_jax.guidance.steering import UNSTEERED, Brief
 from ssd_jax.nn.attention import Cache
 
@@ -166,6 +166,5 @@ class SimplexSampler(struct.PyTreeNode):
         return sparse.noised(tokens, jnp.full(len(keys), t), self.levels, scale, vocab_size, keys)
 
     def _unit_noise(self, keys: Key[Array, " batch"]) -> Float[Array, "batch block vocab"]:
-        # Always float32: bfloat16 normals have no tails, and softmax(x_t) is all tail.
         shape = (self.block_size, self.network.vocab_size)
-        return jax.vmap(lambda key: jax.random.normal(key, shape, jnp.float32))(keys)
+        return jax.vmap(lambda key: unit_noise(key, shape))(keys)

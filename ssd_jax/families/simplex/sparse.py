@@ -105,18 +105,17 @@ def _noised(
 
 
 def likeliest(logits: Float[Array, "*lead vocab"]) -> Blend:
-    """The few largest probabilities. They lie in as many chunks, so only those are ranked."""
-    *lead, vocab_size = logits.shape
-    filler = -vocab_size % _CHUNK
-    flat = jnp.pad(logits.reshape(-1, vocab_size), ((0, 0), (0, filler)), constant_values=-jnp.inf)
-    chunks = flat.reshape(len(flat), -1, _CHUNK)
-    _, best = jax.lax.top_k(chunks.max(axis=2), min(_FED_BACK, chunks.shape[1]))
-    candidates = jnp.take_along_axis(chunks, best[:, :, None], axis=1).reshape(len(flat), -1)
-    values, places = jax.lax.top_k(candidates, _FED_BACK)
-    tokens = jnp.take_along_axis(best, places // _CHUNK, axis=1) * _CHUNK + places % _CHUNK
-    peak = values.max(axis=1, keepdims=True)
-    probs = jnp.exp(values - peak) / jnp.exp(logits.reshape(len(flat), -1) - peak).sum(
-        axis=1, keepdims=True
-    )
-    tokens = jnp.minimum(tokens, vocab_size - 1)  # filler can tie with a token that is ruled out
-    return Blend(tokens.reshape(*lead, -1), probs.reshape(*lead, -1), jnp.zeros(lead))
+    """The few largest probabilities."""
+    tokens, probs = jnp.vectorize(_likeliest, signature="(v)->(n),(n)")(logits)
+    return Blend(tokens, probs, jnp.zeros(logits.shape[:-1]))
+
+
+def _likeliest(logits: Float[Array, " vocab"]) -> tuple[Int[Array, " n"], Float[Array, " n"]]:
+    """They lie in at most as many chunks, so only those are ranked."""
+    filled = jnp.pad(logits - logits.max(), (0, -len(logits) % _CHUNK), constant_values=-jnp.inf)
+    chunks = jnp.exp(filled).reshape(-1, _CHUNK)
+    _, best = jax.lax.top_k(chunks.max(axis=1), min(_FED_BACK, len(chunks)))
+    weights, places = jax.lax.top_k(chunks[best].ravel(), _FED_BACK)
+    tokens = best[places // _CHUNK] * _CHUNK + places % _CHUNK
+    # Filler can tie with a token that is ruled out.
+    return jnp.minimum(tokens, len(logits) - 1), weights / chunks.sum()
