@@ -35,6 +35,8 @@ def measure(prompts: int, steps: int) -> dict[str, str | int]:
 def main() -> None:
     spawn = multiprocessing.get_context("spawn")
     with ProcessPoolExecutor(1, spawn, max_tasks_per_child=1) as worker:
+        # Fills the cache of compiled programs, or the compiler's memory would be the peak.
+        list(worker.map(measure, [16, 16], [32, 320]))
         rows = list(worker.map(measure, [128, 128, 1280], [32, 320, 32]))
     print(tabulate(rows, headers="keys", tablefmt="github"))
 
