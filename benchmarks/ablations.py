@@ -1,4 +1,4 @@
-"""Goes from the published recipe to ours one change at a time, in short runs of equal time on E2E.
+"""Goes from the published recipe to ours one change at a time, in short runs on E2E.
 
     python -m benchmarks.ablations trainset.csv devset.csv
 
@@ -43,7 +43,8 @@ def main() -> None:
     args = e2e.arguments(__doc__, "ablations", minutes=4, num_prompts=256)
     points = []
     for name, config in recipes(args.trainset):
-        model = e2e.train(config, args.minutes, args.workdir / name)
+        twin = args.workdir / "muon" if name == "placed_times" else None
+        model = e2e.train(config, args.minutes, args.workdir / name, twin)
         for placement in ["uniform"] * (name == "paper") + ["informative"]:
             settings = {"steps": 16, "placement": placement}
             points.append(Point({"model": name, **settings}, model, Order(settings, batch_size=64)))

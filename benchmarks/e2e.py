@@ -50,10 +50,15 @@ def _step_rates(workdir: Path) -> list[float]:
     return [json.loads(row)["steps_per_second"] for row in rows]
 
 
-def train(config: ConfigDict, minutes: float, workdir: Path) -> ssd_jax.LanguageModel:
-    """The learning rate's decay needs the number of steps, so a short trial finds their rate."""
-    if (workdir / "run.json").exists():
-        steps = json.loads((workdir / "run.json").read_text())["config"]["train"]["steps"]
+def train(
+    config: ConfigDict, minutes: float, workdir: Path, as_long_as: Path | None = None
+) -> ssd_jax.LanguageModel:
+    """The learning rate's decay needs the number of steps, so a short trial finds their rate.
+
+    A run whose steps cost what another's do takes as many, since trials differ by a tenth.
+    """
+    if (record := (as_long_as or workdir) / "run.json").exists():
+        steps = json.loads(record.read_text())["config"]["train"]["steps"]
     else:
         config.train.update(steps=100, log_every=25)
         with tempfile.TemporaryDirectory() as trial:
