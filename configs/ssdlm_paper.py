@@ -1,6 +1,7 @@
 """The SSD-LM paper's run: RoBERTa-large, trained further on OpenWebText.
 
-Set `data.path` to the text, as JSON Lines with a `text` key. The paper took 6 days on 32 V100s.
+The corpus comes from the Hub, which needs the `datasets` extra, unless `data.path` names a copy.
+The paper took 6 days on 32 V100s.
 """
 
 from ml_collections import ConfigDict
@@ -11,6 +12,7 @@ import ssd_jax
 def get_config() -> ConfigDict:
     config = ssd_jax.default_config()
     config.data.update(pack=True, text_unit="file", validation_fraction=0.01)
+    config.data.tfds = "huggingface:skylion007__openwebtext"
     config.model.update(
         init_from="FacebookAI/roberta-large",
         layers=24,
@@ -46,8 +48,7 @@ def get_config() -> ConfigDict:
         ema=0.0,
     )
     # Pieces of 24 rows, with remat, fit one device of 16 GB. Neither changes a step's result.
-    # With more devices, divide the accumulation by their number.
-    config.train.update(steps=100_000, batch_size=6144, accumulation=256, eval_samples=0)
+    config.train.update(steps=100_000, batch_size=6144, rows_at_once=24, eval_samples=0)
     config.sample.update(max_new_tokens=50, stop_at_end=False, top_p=0.9)
     config.sample.update(steps=1000, placement="uniform", early_exit=0.0)
     return config

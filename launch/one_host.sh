@@ -1,18 +1,33 @@
 #!/usr/bin/env bash
-# Trains on this machine's devices, detached from the terminal, so that the run outlives a logout.
+# Trains on this machine, detached from the terminal. The same command resumes the run.
 #
-#   launch/one_host.sh WORKDIR --config e2e [overrides...]
+#   launch/one_host.sh [OPTION...] WORKDIR --config CONFIG [OVERRIDE...]
 #
-# The output is added to WORKDIR.log. The same command resumes the run. PYTHON picks the interpreter.
+#   --processes N   one for each GPU (default: one for them all)
+#   --port PORT     on 127.0.0.1, where the processes meet (default: 12355)
+#   --python PATH   (default: $PYTHON, or python)
+#   --log FILE      gets the output (default: WORKDIR.log, or for gs:// its last part here)
+#   --print         show the commands, and run nothing
 set -euo pipefail
+# shellcheck source=launch/common.sh
+source "$(dirname "$0")/common.sh"
 
-if (($# < 2)) || [[ $1 == -* ]]; then
-    echo "usage: $0 WORKDIR --config CONFIG [overrides...]" >&2
-    exit 2
-fi
-workdir=${1%/}
-shift
+processes=1 port=12355 python=${PYTHON:-python} log=
+read_options "processes port python log" "$@"
+need_count --processes "$processes"
+need_count --port "$port"
+if [[ -z $log && $workdir == gs://* ]]; then log=${workdir##*/}.log; fi
+log=${log:-$workdir.log}
 
-mkdir -p "$(dirname "$workdir")"
-nohup "${PYTHON:-python}" -m ssd_jax.train --workdir "$workdir" "$@" >>"$workdir.log" 2>&1 </dev/null &
-echo "Started process $!. Its output and any errors go to $workdir.log" >&2
+script="mkdir -p $(quoted "$(dirname "$log")")"
+for ((index = 0; index < processes; index++)); do
+    command=(nohup "$python" "${trainer[@]}")
+    if ((processes > 1)); then
+        command=(env "JAX_LOCAL_DEVICE_IDS=$index" "${command[@]}" --coordinator "127.0.0.1:$port")
+        command+=(--num_processes "$processes" --process_id "$index")
+    fi
+    script+=$'\n'"$(quoted "${command[@]}") >>$(quoted "$log") 2>&1 </dev/null &"
+    script+=$'\n''echo "Started process $!." >&2'
+done
+carry_out "$script"
+$print || echo "Output and errors go to $log. To save and stop, kill any of the processes." >&2

@@ -15,7 +15,8 @@ if TYPE_CHECKING:
     from ssd_jax.guidance.classifier import Classifier
     from ssd_jax.guidance.guide import Draft, Guide
     from ssd_jax.sampling.generation import Sample
-    from ssd_jax.training.loop import fit
+    from ssd_jax.sampling.trajectory import Trajectory
+    from ssd_jax.training.fit import fit
 
 __version__ = "0.1.0"
 __all__ = [
@@ -26,6 +27,7 @@ __all__ = [
     "InputError",
     "LanguageModel",
     "Sample",
+    "Trajectory",
     "default_config",
     "fit",
     "load",
@@ -41,8 +43,9 @@ _HOMES = {
     "InputError": "_errors",
     "LanguageModel": "_model",
     "Sample": "sampling.generation",
+    "Trajectory": "sampling.trajectory",
     "default_config": "_config_files",
-    "fit": "training.loop",
+    "fit": "training.fit",
     "load": "_model",
     "load_config": "_config_files",
 }

@@ -12,7 +12,9 @@ from typing import NoReturn
 from ssd_jax._errors import InputError
 from ssd_jax.data.files import JSON_LINES
 
-_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0a-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]")
+_CONTROL_CHARACTERS = re.compile(
+    r"[\x00-\x08\x0a-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff\ufffe\uffff]"
+)
 
 
 class Parser(argparse.ArgumentParser):

@@ -45,9 +45,11 @@ def setting(default: Any, rule: Rule, meaning: str) -> Any:
 @dataclass(frozen=True)
 class DataConfig:
     path: str = setting("", ANY, "A file, a folder or a glob.")
-    url: str = setting("", ANY, "A file to download when `path` is empty.")
+    tfds: str = setting("", ANY, "A TFDS dataset's name or folder, used when `path` is empty.")
+    split: str = setting("train", ANY, "Of the TFDS dataset.")
+    url: str = setting("", ANY, "A file to download when both of those are empty.")
     toy_documents: int = setting(
-        0, between(0, 10**6), "Size of the generated corpus used when there is no path or URL."
+        0, between(0, 10**6), "Size of the generated corpus used when no source is set."
     )
     column: str = setting("text", ANY, "The column or JSON key that holds the text.")
     text_unit: str = setting(
@@ -55,6 +57,7 @@ class DataConfig:
     )
     pack: bool = setting(False, ANY, "Join documents and cut them into rows; else one to a row.")
     validation_fraction: float = setting(0.02, BELOW_ONE, "Share of documents held out.")
+    cache: str = setting("", ANY, "A folder for the tokens; by default, one in ~/.cache/ssd_jax.")
 
 
 @dataclass(frozen=True)
@@ -126,13 +129,17 @@ class TrainConfig:
     steps: int = setting(2000, between(1, 2**31 - 1), "Optimizer steps.")
     batch_size: int = setting(32, between(1, 2**20), "Rows per step, over all devices.")
     accumulation: int = setting(1, POSITIVE, "Pieces that a batch is split into, to save memory.")
+    rows_at_once: int = setting(
+        0, NOT_NEGATIVE, "Splits it further, until a device takes at most this many; 0 is no limit."
+    )
+    shard_weights: bool = setting(False, ANY, "Divide weights and optimizer state among devices.")
     seed: int = setting(0, SEED, "Decides the first weights, the batches and the noise.")
     log_every: int = setting(50, POSITIVE, "Steps between rows of metrics.")
     eval_every: int = setting(500, POSITIVE, "Steps between held-out losses and samples.")
     eval_rows: int = setting(512, POSITIVE, "Most held-out rows scored each time.")
     eval_samples: int = setting(4, between(0, 1000), "Samples drawn each time.")
     checkpoint_every: int = setting(500, POSITIVE, "Steps between checkpoints.")
-    keep_checkpoints: int = setting(3, POSITIVE, "How many of the latest checkpoints stay.")
+    keep_checkpoints: int = setting(3, POSITIVE, "How many of the latest stay, with the best.")
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ class InputError(ValueError):
 
 
 @contextlib.contextmanager
-def explained(summary: str, mend: str = "") -> Iterator[None]:
+def explained(summary: str, mend: str = "", kind: type[InputError] = InputError) -> Iterator[None]:
     """Reports any failure inside as an `InputError`.
 
     For library calls on users' files: Orbax, safetensors and tokenizers raise many kinds of
@@ -21,4 +21,4 @@ def explained(summary: str, mend: str = "") -> Iterator[None]:
         raise
     except Exception as error:
         cause = (str(error).strip() or type(error).__name__).splitlines()[0][:200]
-        raise InputError(f"{summary}: {cause.rstrip('.')}. {mend}".strip()) from error
+        raise kind(f"{summary}: {cause.rstrip('.')}. {mend}".strip()) from error

@@ -88,6 +88,7 @@ class LanguageModel:
         rank_by: Ranking | None = None,
         seed: int = 0,
         batch_size: int = 16,
+        trajectory: bool = False,
     ) -> list[Sample]:
         """Continues each prompt `num_samples` times, in order. An empty prompt is unconditional.
 
@@ -101,6 +102,7 @@ class LanguageModel:
             best_of: Each sample is the best of this many candidates.
             rank_by: "classifier" (the default if one guides), "mbr", or a function that scores a
                 list of texts, each with its prompt.
+            trajectory: Keep every step's tokens, in each sample's `trajectory`.
         """
         settings = {
             "max_new_tokens": max_new_tokens,
@@ -117,7 +119,7 @@ class LanguageModel:
         }
         controls = Controls(require, ban, length, template)
         order = Order(settings, guides, controls, num_samples, best_of, rank_by, seed, batch_size)
-        return list(self._stream(prompts, order))
+        return list(self._stream(prompts, order._replace(trajectory=trajectory)))
 
     def denoise(
         self,

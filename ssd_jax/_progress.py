@@ -4,7 +4,7 @@ from rich import progress
 from rich.console import Console
 
 
-def progress_bar() -> progress.Progress:
+def progress_bar(is_wanted: bool = True) -> progress.Progress:
     console = Console(stderr=True)
     return progress.Progress(
         progress.BarColumn(),
@@ -13,7 +13,7 @@ def progress_bar() -> progress.Progress:
         progress.TimeRemainingColumn(),
         progress.TextColumn("left"),
         console=console,
-        disable=not console.is_terminal,
+        disable=not (is_wanted and console.is_terminal),
         transient=True,
         redirect_stdout=False,
         speed_estimate_period=300,

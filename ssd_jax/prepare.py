@@ -1,83 +1,40 @@
-"""Makes the inputs of other commands."""
+"""Tokenizes a config's corpus into the cache that training reads. It resumes if interrupted.
 
-import argparse
-import json
-import logging
+`python -m ssd_jax.prepare prompts` cuts prompts from held-out text instead, and has its own --help.
+"""
+
+import sys
 from collections.abc import Sequence
-from pathlib import Path
 
-import ssd_jax
-from ssd_jax import _cli, _config
-
-log = logging.getLogger("ssd_jax")
+from ssd_jax import _cli, _config_flags, _prepare_prompts
 
 
-def _parser() -> _cli.Parser:
+def _tokens(argv: Sequence[str]) -> None:
     parser = _cli.Parser("prepare", __doc__)
-    add = parser.add_argument
-    add("what", choices=["prompts"], help="prompts: with gold continuations, from held-out text")
-    add("--model", required=True, help="whose tokenizer counts; a run also has held-out text")
-    add("--data", help="a file, folder or glob, in place of the run's held-out text")
-    add("--column", default="text", help="of --data (default: text)")
-    add("--text_unit", default="line", help="of --data: line (default), paragraph or file")
-    add("--prompt_tokens", type=int, default=50, help="(default: 50)")
-    add("--gold_tokens", type=int, default=50, help="at most (default: 50)")
-    add("--num_prompts", type=int, default=1000, help="at most (default: 1000)")
-    add("--seed", type=int, default=0, help="of the documents' order (default: 0)")
-    add("--output", type=Path, required=True, help="JSON Lines, with prompt and gold")
-    add("--overwrite", action="store_true", help="replace --output if it exists")
-    return parser
+    _config_flags.add_to(parser, ["data", "tokenizer"])
+    parser.add_argument("--overwrite", action="store_true", help="replace the cache if it exists")
+    args, config = _config_flags.parse(parser, argv)
+    from ssd_jax.data.preparation import tokenize
 
+    tokenizer = None
+    if config.model.init_from:
+        from ssd_jax.training.start import outline  # imports JAX
 
-def _documents(args: argparse.Namespace) -> list[str]:
-    from ssd_jax.data.dataset import fingerprint, split_documents
-    from ssd_jax.data.sources import read_documents
-    from ssd_jax.storage.run import RunDirectory
-
-    if args.data:
-        given = {"path": args.data, "column": args.column, "text_unit": args.text_unit}
-        return read_documents(_config.updated(_config.DataConfig(), given, "--"))
-    run, mend = RunDirectory(Path(args.model).expanduser()), "Give held-out text with --data."
-    if not run.record.exists():
-        raise ssd_jax.InputError(f"{args.model} is not a run, so it has no text of its own. {mend}")
-    config, trained_on = run.read_record(mend)
-    documents = read_documents(config.data)
-    if fingerprint(documents) != trained_on:
-        raise ssd_jax.InputError(f"The data of {args.model} has changed since it trained. {mend}")
-    if not config.data.validation_fraction:
-        raise ssd_jax.InputError(f"{args.model} held nothing out. {mend}")
-    return split_documents(documents, config.data.validation_fraction)[1]
+        _, tokenizer = outline(config)
+    cache = tokenize(config, tokenizer, args.overwrite)
+    counts = cache.contents.counts
+    print(
+        f"{_cli.printable(str(cache.folder))} has {counts['train.tokens']:,} tokens in "
+        f"{counts['train.ends']:,} documents, and {counts['held_out.ends']:,} more held out."
+    )
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    args = _parser().parse_args(argv)
-    for name, rule in {
-        "prompt_tokens": _config.between(0, _config.MAX_NEW_TOKENS),
-        "gold_tokens": _config.between(1, _config.MAX_NEW_TOKENS),
-        "num_prompts": _config.POSITIVE,
-        "seed": _config.SEED,
-    }.items():
-        _config.check_value(f"--{name}", getattr(args, name), int, rule)
-    _cli.prepare_output(args.output, args.overwrite, json_lines=True)
-
-    from ssd_jax.data.prompts import cut_prompts  # after --help, since they import JAX
-    from ssd_jax.storage.locate import read_model
-
-    tokenizer, documents = read_model(args.model).tokenizer, _documents(args)
-    rows, short = [], 0
-    for row in cut_prompts(documents, tokenizer, args.prompt_tokens, args.gold_tokens, args.seed):
-        rows += [row] if row else []
-        short += not row
-        if len(rows) == args.num_prompts:
-            break
-    if not rows:
-        raise ssd_jax.InputError(
-            f"None of the {short} documents has more than {args.prompt_tokens} tokens. "
-            "Lower --prompt_tokens."
-        )
-    lines = (json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
-    args.output.write_text("".join(lines), encoding="utf-8")
-    log.info(f"Wrote {len(rows):,} prompts, and passed over {short:,} documents as too short.")
+    argv = list(sys.argv[1:] if argv is None else argv)
+    if argv[:1] == ["prompts"]:
+        _prepare_prompts.main(argv[1:])
+    else:
+        _tokens(argv)
 
 
 if __name__ == "__main__":

@@ -6,54 +6,49 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import ssd_jax
-from ssd_jax import _cli
-from ssd_jax._config import Config, check_config
-from ssd_jax._config_files import override, shipped_configs
+from ssd_jax import _cli, _config, _config_flags, _process_flags
 
-_OVERRIDE = "--config."
+_MOST_VIRTUAL_DEVICES = 1024
 
 
 def _parser() -> _cli.Parser:
     parser = _cli.Parser("train", __doc__)
-    parser.add_argument(
-        "--config", required=True, help=f"a config file, or one of: {', '.join(shipped_configs())}"
-    )
-    parser.add_argument("--workdir", help="where the run is kept (default: runs/CONFIG)")
-    parser.epilog = "overrides, with the defaults that a config file starts from:\n" + "\n".join(
-        f"  {_OVERRIDE}{section.name}.{field.name}={field.default}\n"
-        f"      {field.metadata['meaning']}"
-        for section in dataclasses.fields(Config)
-        for field in dataclasses.fields(getattr(Config, section.name))
-    )
+    _config_flags.add_to(parser)
+    add = parser.add_argument
+    add("--workdir", help="where the run is kept: a folder, or gs://... (default: runs/CONFIG)")
+    add("--dry_run", action="store_true", help="print the run's size and cost, and train nothing")
+    add("--devices", type=int, help="for --dry_run: plan for this many, not for those here")
+    _process_flags.add_to(parser)
     return parser
 
 
-def _take_overrides(argv: Sequence[str]) -> tuple[list[tuple[str, str]], list[str]]:
-    overrides, others = [], []
-    arguments = iter(argv)
-    for argument in arguments:
-        if not argument.startswith(_OVERRIDE):
-            others.append(argument)
-            continue
-        name, equals, text = argument.removeprefix(_OVERRIDE).partition("=")
-        if not equals and (text := next(arguments, "--")).startswith("--"):
-            raise ssd_jax.InputError(f"{argument} needs a value, as in {argument}=VALUE.")
-        overrides.append((name, text))
-    return overrides, others
+def _dry_run(config: _config.Config, devices: int | None) -> None:
+    from ssd_jax import parallel  # after --help, since they import JAX
+    from ssd_jax.training.dry_run import report
+
+    if devices is not None:
+        _config.check_value("--devices", devices, int, _config.between(1, _MOST_VIRTUAL_DEVICES))
+        parallel.use_virtual_devices(devices)
+    for line in report(config):
+        print(line, flush=True)
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    overrides, others = _take_overrides(sys.argv[1:] if argv is None else argv)
-    args = _parser().parse_args(others)
-    values = ssd_jax.load_config(args.config).to_dict()
-    for name, text in overrides:
-        override(values, name, text)
-    samples = check_config(values).train.eval_samples  # fails before JAX is imported
+    args, config = _config_flags.parse(_parser(), sys.argv[1:] if argv is None else argv)
+    if args.devices is not None and not args.dry_run:
+        raise ssd_jax.InputError("--devices goes with --dry_run. A run takes all that it sees.")
+    if args.devices is not None:
+        return _dry_run(config, args.devices)
+    prints = _process_flags.join(args)
+    if args.dry_run:
+        return _dry_run(config, None)
 
-    model = ssd_jax.fit(values, args.workdir or Path("runs", Path(args.config).stem))
-    if samples:
-        for sample in model.generate(num_samples=samples):
+    workdir = args.workdir or Path("runs", Path(args.config).stem)
+    model, count = ssd_jax.fit(dataclasses.asdict(config), workdir), config.train.eval_samples
+    for sample in model.generate(num_samples=count) if count else []:
+        if prints:
             print(_cli.printable(sample.text))
+    return None
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@ import importlib.util
 import os
 import shutil
 import tempfile
+from pathlib import Path
 
 import pytest
 
@@ -26,12 +27,15 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def compilation_cache():
-    """Lets runs of the same tiny config share their compiled steps."""
+def caches(tmp_path_factory):
+    """Lets runs of the same tiny config share their compiled steps, and their tokens."""
     import jax
 
+    user_cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     with tempfile.TemporaryDirectory() as folder:
         os.environ["JAX_COMPILATION_CACHE_DIR"] = folder
+        os.environ.setdefault("HF_HOME", str(user_cache / "huggingface"))
+        os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
         jax.config.update("jax_compilation_cache_dir", folder)
         yield
 

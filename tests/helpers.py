@@ -1,8 +1,10 @@
 import json
 import os
+import socket
 import string
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import numpy as np
@@ -112,13 +114,51 @@ def read_rows(path):
     return [json.loads(line) for line in path.read_text(encoding="utf-8").split("\n") if line]
 
 
-def python(*arguments, cwd=None, **environment):
+def column(workdir, name):
+    return [row[name] for row in read_rows(workdir / "metrics.jsonl") if name in row]
+
+
+def files_of(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def config_flags(values):
+    """The flags of `train` and `prepare` that give just this config."""
+    config = ssd_jax.default_config()
+    config.update(values)
+    return ["--config=quickstart"] + [
+        f"--config.{section}.{name}={value}"
+        for section, fields in config.to_dict().items()
+        for name, value in fields.items()
+    ]
+
+
+def start_python(*arguments, cwd=None, **environment):
     environment["PYTHONPATH"] = os.pathsep.join([str(TESTS.parent), str(TESTS)])
-    return subprocess.run(
-        [sys.executable, *map(str, arguments)],
-        capture_output=True,
-        text=True,
-        cwd=cwd,
-        env=os.environ | environment,
-        timeout=600,
-    )
+    pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
+    command = [sys.executable, *map(str, arguments)]
+    return subprocess.Popen(command, text=True, cwd=cwd, env=os.environ | environment, **pipes)
+
+
+def finish(process):
+    try:
+        output = process.communicate(timeout=600)
+    finally:
+        process.kill()
+    return subprocess.CompletedProcess(process.args, process.returncode, *output)
+
+
+def python(*arguments, **settings):
+    return finish(start_python(*arguments, **settings))
+
+
+def wait_until(condition, *processes):
+    while not condition():
+        for process in processes:
+            assert process.poll() is None, finish(process).stderr
+        time.sleep(0.002)
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]

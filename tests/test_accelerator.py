@@ -69,33 +69,34 @@ def test_fused_attention_gives_the_loss_and_gradients_of_plain_attention(monkeyp
 def test_batches_are_made_ahead_and_come_in_order():
     ahead = threading.Event()
 
-    def make_rows(number):
+    def make_rows(number, part):
         if number == 5:
             ahead.set()
-        return np.full(4, number)
+        return np.full(4, number)[part]
 
-    batches = parallel.prefetch(make_rows, range(3, 9), pieces=2)
+    batches = parallel.Layout(4, pieces=2).prefetch(make_rows, range(3, 9))
     first = next(batches)
     assert ahead.wait(60)
-    for number, (rows, on_devices) in enumerate([first, *batches], start=3):
-        assert rows.tolist() == [number] * 4 and int(on_devices.sum()) == 4 * number
+    for number, on_devices in enumerate([first, *batches], start=3):
+        assert on_devices.shape[1] == 2 and int(on_devices.sum()) == 4 * number
     assert number == 8
 
 
 def test_training_reuses_its_buffers_and_reads_results_only_to_log(tmp_path, monkeypatch):
-    events, train_step = [], parallel.train_step
+    events, leads, train_step = [], [], parallel.Layout.train_step
 
     class Pending:
-        """A result that notes any wait for it."""
+        """A result that notes any read of it, and any wait for it."""
 
         def __init__(self, array):
-            self.array, self.is_ready = array, array.is_ready
+            self.array, self.is_ready, self.step = array, array.is_ready, events.count("s")
 
         def __array__(self):
             events.append(" ")
             return np.asarray(self.array)
 
-        block_until_ready = __array__
+        def block_until_ready(self):
+            leads.append(events.count("s") - self.step)
 
     def watched(*halves):
         take_step = train_step(*halves)
@@ -107,6 +108,7 @@ def test_training_reuses_its_buffers_and_reads_results_only_to_log(tmp_path, mon
 
         return step
 
-    monkeypatch.setattr(parallel, "train_step", watched)
+    monkeypatch.setattr(parallel.Layout, "train_step", watched)
     ssd_jax.fit(run_config(train={"log_every": 6, "checkpoint_every": 12}), tmp_path)
     assert "".join(events).split() == ["ssssss", "ssssss"]
+    assert set(leads) == {4}  # so the devices have work queued whenever the host waits

@@ -1,20 +1,15 @@
 import re
 
 import pytest
-from helpers import python, read_rows, run_config
+from helpers import config_flags, python, read_rows, run_config
 
 import ssd_jax
 from ssd_jax import _cli, convert, sample, train
 
 
 def test_train_takes_overrides_and_ends_by_printing_samples(run, capsys):
-    arguments = ["--config", "quickstart", "--workdir", str(run)]
-    values = ssd_jax.default_config()
-    values.update(run_config())
-    for section, fields in values.to_dict().items():
-        for name, value in fields.items():
-            arguments += [f"--config.{section}.{name}", str(value)]
-    train.main(arguments)
+    flags = [part for flag in config_flags(run_config()) for part in flag.split("=")]
+    train.main([*flags, "--workdir", str(run)])
     assert capsys.readouterr().out.splitlines() == read_rows(run / "metrics.jsonl")[-1]["samples"]
 
 

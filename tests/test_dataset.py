@@ -4,7 +4,8 @@ from helpers import REFERENCE, WORDS
 
 import ssd_jax
 from ssd_jax._config import TokenizerConfig
-from ssd_jax.data.dataset import Dataset, split_documents
+from ssd_jax.data import split
+from ssd_jax.data.dataset import Dataset, Documents
 from ssd_jax.data.tokenizer import build_tokenizer
 from ssd_jax.data.toy import toy_corpus
 
@@ -12,8 +13,20 @@ LETTERS = build_tokenizer(TokenizerConfig(kind="word"), [WORDS])
 CORPUS = toy_corpus(300)
 
 
+def dataset(texts, row_length, pack):
+    wrapped = [[LETTERS.start_id, *ids, LETTERS.end_id] for ids in LETTERS.encode(texts)]
+    documents = Documents(np.concatenate(wrapped), np.cumsum(list(map(len, wrapped))))
+    return Dataset(documents, row_length, pack)
+
+
+def split_documents(documents, fraction):
+    bound = split.held_out_bound(documents, fraction)
+    training = [each for each in documents if split.digest(each) > bound]
+    return training, sorted(set(documents) - set(training))
+
+
 def shown(documents, row_length, pack):
-    data = Dataset(documents, LETTERS, row_length, pack)
+    data = dataset(documents, row_length, pack)
     batch = data.rows(np.arange(len(data)))
     return [LETTERS.decode(row.tolist()) for row in batch.tokens], batch.lengths.tolist()
 
@@ -33,12 +46,25 @@ def test_packed_rows():
 
 
 def test_each_epoch_has_every_row_once_in_a_new_order():
-    data = Dataset(WORDS.split()[:10], LETTERS, 4, pack=False)
-    seen = np.concatenate([data.batch(0, step, 4).tokens[:, 1] for step in range(5)])
+    data = dataset(WORDS.split()[:10], 4, pack=False)
+    seen = np.concatenate([data.rows(data.draw(0, step, 4)).tokens[:, 1] for step in range(5)])
     assert len(set(seen[:10])) == len(set(seen[10:])) == 10
     assert seen[:10].tolist() != seen[10:].tolist()
-    assert data.batch(0, 1, 4).tokens[:, 1].tolist() == seen[4:8].tolist()
-    assert data.batch(1, 1, 4).tokens[:, 1].tolist() != seen[4:8].tolist()
+    assert data.rows(data.draw(0, 1, 4)).tokens[:, 1].tolist() == seen[4:8].tolist()
+    assert data.rows(data.draw(1, 1, 4)).tokens[:, 1].tolist() != seen[4:8].tolist()
+
+
+@pytest.mark.parametrize("pack", [False, True])
+def test_rows_hold_every_token_but_one_that_would_be_alone(pack):
+    rng = np.random.default_rng(0)
+    for length in range(2, 9):
+        sizes = rng.integers(2, 20, size=30)
+        data = Dataset(Documents(np.arange(sizes.sum()), sizes.cumsum()), length, pack)
+        streams = np.split(data.tokens, [] if pack else sizes.cumsum()[:-1])
+        cut = [x[i : i + length].tolist() for x in streams for i in range(0, len(x), length)]
+        batch = data.rows(np.arange(len(data)))
+        found = [row[:size].tolist() for row, size in zip(*batch[:2], strict=True)]
+        assert found == [row for row in cut if len(row) > 1]
 
 
 def test_the_split_keeps_copies_together_whatever_the_order():
@@ -79,7 +105,7 @@ def test_a_hub_tokenizer_agrees_with_transformers():
     ours = build_tokenizer(TokenizerConfig(kind="hub", name=name), [])
     theirs = transformers.AutoTokenizer.from_pretrained(name)
     text = " ".join(CORPUS[:5])  # longer than its model_max_length
-    assert Dataset([text], ours, 8, pack=True).tokens.tolist() == theirs(text)["input_ids"]
+    assert [ours.start_id, *ours.encode([text])[0], ours.end_id] == theirs(text)["input_ids"]
     assert ours.vocab_size == len(theirs)
 
 

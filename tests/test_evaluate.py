@@ -10,7 +10,7 @@ from helpers import REFERENCE, python, read_rows, run_config
 import ssd_jax
 from ssd_jax import evaluate, prepare, sample, sweep
 from ssd_jax._config import check_config
-from ssd_jax.data.dataset import split_documents
+from ssd_jax.data import split
 from ssd_jax.data.sources import read_documents
 
 CLASSIFIER = REFERENCE / "classifier"
@@ -151,7 +151,8 @@ def test_prompts_are_cut_from_the_runs_held_out_text(finished_run, tmp_path):
         prepare.main(flags)
     prepare.main([*flags, "--prompt_tokens=3", "--gold_tokens=4", "--num_prompts=7"])
     data, model = check_config(run_config()).data, ssd_jax.load(finished_run)
-    held_out = split_documents(read_documents(data), data.validation_fraction)[1]
+    bound = split.held_out_bound(read_documents(data), data.validation_fraction)
+    held_out = {each for each in read_documents(data) if split.digest(each) <= bound}
     rows = read_rows(tmp_path / "p.jsonl")
     assert len(rows) == 7
     for row in rows:

@@ -1,9 +1,12 @@
 import functools
+import gzip
 import http.server
 import re
 import threading
 
+import pyarrow
 import pytest
+from pyarrow import parquet
 
 import ssd_jax
 from ssd_jax._config import DataConfig, check_config
@@ -46,6 +49,29 @@ def test_files_as_people_save_them(tmp_path, name, habit):
     assert read(tmp_path / name) == DOCUMENTS
 
 
+@pytest.mark.parametrize("name", CLEAN)
+def test_gzipped_files(tmp_path, name):
+    content = gzip.compress(("\ufeff" + CLEAN[name]).replace("\n", "\r\n").encode())
+    (tmp_path / f"{name}.gz").write_bytes(content)
+    assert read(tmp_path) == DOCUMENTS
+
+
+def test_parquet_files(tmp_path, caplog):
+    table = pyarrow.table({"id": range(4), "Ref": [*DOCUMENTS, None]})
+    parquet.write_table(table, tmp_path / "a.parquet", row_group_size=2)
+    assert read(tmp_path) == DOCUMENTS and "skipped 1 rows" in caplog.text
+    with pytest.raises(ssd_jax.InputError, match="row 1: 'id' must be a string, not 0"):
+        list(files.read_records(tmp_path / "a.parquet", ["id"]))
+
+
+@pytest.mark.parametrize("unit, content", [("line", "abcdefghi"), ("file", "abc\n" * 3)])
+def test_a_text_that_is_too_long_is_refused(tmp_path, monkeypatch, unit, content):
+    monkeypatch.setattr(files, "MAX_CHARACTERS", 8)
+    (tmp_path / "a.txt").write_text(content)
+    with pytest.raises(ssd_jax.InputError, match="a.txt has a line or a text of over 8"):
+        read(tmp_path, text_unit=unit)
+
+
 def test_a_continuation_in_a_table_keeps_its_space(tmp_path):
     (tmp_path / "a.csv").write_text("prompt,text\nThe, pub is fine.\n")
     (record,) = files.read_records(tmp_path / "a.csv", ["text"])
@@ -70,7 +96,13 @@ def test_a_continuation_in_a_table_keeps_its_space(tmp_path):
         ("a.jsonl", b'{"ref": null}', "must be a string, not null"),
         ("a.jsonl", b'["x"]', "must be an object"),
         ("a.xlsx", b"PK", ".xlsx files can't be read"),
+        ("a.tar.gz", b"", ".tar files can't be read"),
+        ("a.txt", b"fine\n" * 5000 + b"\xe9\n", "line 5001: this is not UTF-8"),
+        ("a.txt.gz", gzip.compress(b"cut short", mtime=0)[:-6], "not a whole gzip file"),
+        ("a.txt.gz", b"never zipped", "not a whole gzip file"),
+        ("a.parquet", b"PAR1", "as Parquet"),
     ],
+    ids=lambda value: "" if isinstance(value, bytes) else None,
 )
 def test_bad_files_name_the_cause(tmp_path, name, content, message):
     (tmp_path / name).write_bytes(content)

@@ -5,25 +5,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import python, read_rows, run_config, tiny_config
+from helpers import column, files_of, python, read_rows, run_config, tiny_config
 
 import ssd_jax
-from ssd_jax._config import OptimizerConfig, check_config
-from ssd_jax.data.dataset import fingerprint
-from ssd_jax.data.toy import toy_corpus
+from ssd_jax._config import OptimizerConfig
 from ssd_jax.families.base import Total
+from ssd_jax.parallel import Layout
 from ssd_jax.storage.run import RunDirectory
-from ssd_jax.training import loop
 from ssd_jax.training.optimizer import build_optimizer, learning_rate
 from ssd_jax.training.step import Gradients, Stepper
-
-
-def column(workdir, name):
-    return [row[name] for row in read_rows(workdir / "metrics.jsonl") if name in row]
-
-
-def files_of(folder):
-    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
 def test_a_run_learns_and_reports(finished_run):
@@ -89,7 +79,7 @@ def test_four_devices_with_accumulation_give_the_losses_and_samples_of_one(finis
 
 @pytest.mark.parametrize("bad_step", [7, 8])
 def test_a_loss_that_is_not_finite_leaves_the_last_good_checkpoint(tmp_path, monkeypatch, bad_step):
-    make_step = loop.parallel.train_step
+    make_step = Layout.train_step
 
     def poisoned(*arguments):
         take_step = make_step(*arguments)
@@ -101,7 +91,7 @@ def test_a_loss_that_is_not_finite_leaves_the_last_good_checkpoint(tmp_path, mon
 
         return step
 
-    monkeypatch.setattr(loop.parallel, "train_step", poisoned)
+    monkeypatch.setattr(Layout, "train_step", poisoned)
     with pytest.raises(ssd_jax.InputError, match=f"not finite at step {bad_step}.* step 4 is kept"):
         ssd_jax.fit(run_config(), tmp_path)
     assert column(tmp_path, "step") == [2, 4, 6]
@@ -125,7 +115,7 @@ def test_another_config_is_refused_and_changes_nothing(run, change, message):
 
 
 def test_a_second_trainer_is_refused(run):
-    with RunDirectory(run).claimed(check_config(run_config()), fingerprint(toy_corpus(200))):
+    with RunDirectory(run).claimed():
         before = files_of(run)
         with pytest.raises(ssd_jax.InputError, match="Another process"):
             ssd_jax.fit(run_config(train={"steps": 14}), run)

@@ -120,19 +120,20 @@ def training(setting: Setting, muon: bool = False) -> Job:
     stepper = Stepper(objective, config)
     state = jax.jit(stepper.init, donate_argnums=0)(_random_weights(objective.template))
     state = parallel.replicate(state)
-    take_step = parallel.train_step(stepper.compute_gradients, stepper.apply_gradients)
+    layout = parallel.Layout(setting.batch)
+    take_step = layout.train_step(stepper.compute_gradients, stepper.apply_gradients)
 
-    def make_batch(step: int) -> Batch:
+    def make_batch(step: int, _: slice) -> Batch:
         tokens = np.random.default_rng(step).integers(shape.vocab, size=(setting.batch, WINDOW))
         rows = tokens, np.full(setting.batch, WINDOW), np.arange(setting.batch)
         return Batch(*(each.astype(np.int32) for each in rows))
 
-    batches = parallel.prefetch(make_batch, range(10**6), pieces=1)
+    batches = layout.prefetch(make_batch, range(10**6))
 
     def run() -> None:
         nonlocal state
         for _ in range(setting.updates):
-            state, report = take_step(state, next(batches)[1])
+            state, report = take_step(state, next(batches))
         if not np.isfinite(jax.block_until_ready((state, report))[1].loss):
             raise RuntimeError("The loss is not finite.")
 

@@ -1,19 +1,15 @@
-"""Splits documents, cuts their tokens into rows, and draws batches of rows."""
+"""Cuts tokenized documents into rows, and draws batches of rows."""
 
 import functools
-import hashlib
-import itertools
-import math
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Int
+from jaxtyping import Int, Integer
 
-from ssd_jax._errors import InputError
-from ssd_jax.data.tokenizer import Tokenizer
 
-_DOCUMENTS_PER_CALL = 4096  # the tokenizer's own objects take far more memory than the ids
+class Documents(NamedTuple):
+    tokens: Integer[np.ndarray, " tokens"]  # each document's, between a start and an end token
+    ends: Int[np.ndarray, " documents"]
 
 
 class Batch(NamedTuple):
@@ -22,28 +18,7 @@ class Batch(NamedTuple):
     numbers: Int[np.ndarray, " rows"]  # a row's place in the whole batch, which seeds its noise
 
 
-def _digest(document: str) -> bytes:
-    return hashlib.sha256(document.encode(errors="surrogatepass")).digest()
-
-
-def fingerprint(documents: Sequence[str]) -> str:
-    return hashlib.sha256(b"".join(map(_digest, documents))).hexdigest()
-
-
-def split_documents(documents: Sequence[str], fraction: float) -> tuple[list[str], list[str]]:
-    """Training and held-out documents. Copies of a document all fall on one side."""
-    distinct = sorted(set(documents), key=_digest)
-    if fraction and len(distinct) < 2:
-        raise InputError(
-            "The corpus is a single document, so none can be held out. "
-            "Split it (see data.text_unit), or set data.validation_fraction=0."
-        )
-    held_out = distinct[: min(math.ceil(fraction * len(distinct)), len(distinct) - 1)]
-    excluded = set(held_out)
-    return [document for document in documents if document not in excluded], held_out
-
-
-@functools.lru_cache(maxsize=2)
+@functools.lru_cache(maxsize=1)
 def _shuffled(size: int, seed: int, epoch: int) -> Int[np.ndarray, " size"]:
     return np.random.default_rng([seed, epoch]).permutation(size)
 
@@ -51,38 +26,34 @@ def _shuffled(size: int, seed: int, epoch: int) -> Int[np.ndarray, " size"]:
 class Dataset:
     """Rows of at most `row_length` tokens. A longer document goes on in the next row."""
 
-    def __init__(
-        self, documents: Sequence[str], tokenizer: Tokenizer, row_length: int, pack: bool
-    ) -> None:
-        self.row_length, self._end_id = row_length, tokenizer.end_id
-        chunks = []
-        sizes: list[int] = []
-        for first in range(0, len(documents), _DOCUMENTS_PER_CALL):
-            encoded = tokenizer.encode(documents[first : first + _DOCUMENTS_PER_CALL])
-            wrapped = [[tokenizer.start_id, *ids, tokenizer.end_id] for ids in encoded]
-            chunks.append(np.fromiter(itertools.chain.from_iterable(wrapped), np.int32))
-            sizes += map(len, wrapped)
-        self.tokens = np.concatenate(chunks)
-
-        bounds = [0, len(self.tokens)] if pack else [0, *itertools.accumulate(sizes)]
+    def __init__(self, documents: Documents, row_length: int, pack: bool) -> None:
+        self.tokens, self.row_length = documents.tokens, row_length
+        self._bounds = np.concatenate([[0], documents.ends[-1:] if pack else documents.ends])
         # A row's first token is only ever context, so a row of one token is left out.
-        spans = [
-            (start, min(row_length, end - start))
-            for first, end in itertools.pairwise(bounds)
-            for start in range(first, end - 1, row_length)
-        ]
-        self._starts, self._lengths = np.array(spans).T
+        row_counts = (np.diff(self._bounds) + (row_length - 2)) // row_length
+        self._first_rows = np.concatenate([[0], row_counts.cumsum()])
 
     def __len__(self) -> int:
-        return len(self._starts)
+        return int(self._first_rows[-1])
 
-    def rows(self, indices: Int[np.ndarray, " rows"]) -> Batch:
-        columns, lengths = np.arange(self.row_length), self._lengths[indices].astype(np.int32)
-        tokens = self.tokens.take(self._starts[indices, None] + columns, mode="clip")
-        tokens[columns >= lengths[:, None]] = self._end_id
-        return Batch(tokens, lengths, np.arange(len(indices), dtype=np.int32))
+    def draw(self, seed: int, step: int, size: int) -> Int[np.ndarray, " size"]:
+        """A step's rows. They depend on nothing else, so a run resumes with no state from here."""
+        epochs, places = np.divmod(np.arange(step * size, (step + 1) * size), len(self))
+        orders = ((_shuffled(len(self), seed, int(each)), each) for each in np.unique(epochs))
+        return np.concatenate([order[places[epochs == epoch]] for order, epoch in orders])
 
-    def batch(self, seed: int, step: int, size: int) -> Batch:
-        """Depends on nothing but its arguments, so a run resumes with no state from here."""
-        places = (divmod(place, len(self)) for place in range(step * size, (step + 1) * size))
-        return self.rows(np.array([_shuffled(len(self), seed, epoch)[i] for epoch, i in places]))
+    def spans(
+        self, indices: Int[np.ndarray, " rows"]
+    ) -> tuple[Int[np.ndarray, " rows"], Int[np.ndarray, " rows"]]:
+        """Where each row starts, and its length. No token is read."""
+        owners = np.searchsorted(self._first_rows, indices, side="right") - 1
+        starts = self._bounds[owners] + (indices - self._first_rows[owners]) * self.row_length
+        return starts, np.minimum(self._bounds[owners + 1] - starts, self.row_length)
+
+    def rows(self, indices: Int[np.ndarray, " rows"], part: slice = slice(None)) -> Batch:
+        """The batch of these rows, or the `part` of it that one host needs."""
+        (starts, lengths), columns = self.spans(indices[part]), np.arange(self.row_length)
+        # The very last token is an end token.
+        places = np.where(columns < lengths[:, None], starts[:, None] + columns, -1)
+        arrays = self.tokens[places], lengths, np.arange(len(indices))[part]
+        return Batch(*(np.asarray(each, np.int32) for each in arrays))

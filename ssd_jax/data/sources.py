@@ -1,48 +1,90 @@
-"""Finds a corpus (files, a download or the toy one) and reads its documents."""
+"""Finds a corpus (files, TFDS, a download or the toy one) and reads its documents."""
 
+import functools
 import glob
 import hashlib
 import logging
 import tempfile
 import urllib.parse
 import urllib.request
+from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
 from ssd_jax._caches import cache_folder
 from ssd_jax._config import DataConfig
 from ssd_jax._errors import InputError, explained
-from ssd_jax.data.files import SUFFIXES, check_size, read_records
+from ssd_jax.data.files import SUFFIXES, check_size, format_of, local_path, read_records
+from ssd_jax.data.tfds import TfdsDataset
 from ssd_jax.data.toy import toy_corpus
 
 log = logging.getLogger(__name__)
 
 
-def read_documents(config: DataConfig) -> list[str]:
-    if config.path:
-        paths = _find_files(config.path)
-    elif config.url:
-        paths = [_download(config.url)]
-    elif config.toy_documents:
-        return toy_corpus(config.toy_documents)
-    else:
-        raise InputError("There is no data to train on. Set --config.data.path to your text.")
+def has_source(config: DataConfig) -> bool:
+    return bool(config.path or config.tfds or config.url or config.toy_documents)
 
-    check_size(paths)
-    documents: list[str] = []
-    for path in paths:
-        texts = [
-            record.text.strip() for record in read_records(path, [config.column], config.text_unit)
-        ]
-        if not any(texts):
-            raise InputError(f"{path} has no text in the column {config.column!r}.")
-        if not all(texts):
-            log.warning("%s: skipped %d rows that have no text.", path, texts.count(""))
-        documents += filter(None, texts)
-    return documents
+
+class Corpus:
+    def __init__(self, config: DataConfig) -> None:
+        if not has_source(config):
+            raise InputError("There is no data to train on. Set --config.data.path to your text.")
+        self._config = config
+        self._tfds = TfdsDataset(config) if config.tfds and not config.path else None
+
+    @functools.cached_property
+    def files(self) -> list[Path]:
+        if self._tfds:
+            return self._tfds.files()
+        if self._config.path:
+            return _find_files(self._config.path)
+        return [_download(self._config.url)] if self._config.url else []
+
+    @property
+    def address(self) -> list[Any]:
+        """Where it is, and how it is read."""
+        config = self._config
+        path = str(Path(config.path).expanduser().resolve()) if config.path else ""
+        tfds = self._tfds and [self._tfds.address, config.split]
+        return [path or tfds or config.url or config.toy_documents, config.column, config.text_unit]
+
+    def stamp(self) -> str:
+        """Changes when the text may have, and is found without reading any."""
+        stats = [(str(x.resolve()), x.stat().st_size, x.stat().st_ctime_ns) for x in self.files]
+        return hashlib.sha256(ascii([self.address, stats]).encode()).hexdigest()
+
+    def __iter__(self) -> Iterator[str]:
+        config = self._config
+        if self._tfds:
+            yield from self._with_text(config.tfds, self._tfds)
+        elif not self.files:
+            yield from toy_corpus(config.toy_documents)
+        else:
+            for path in self.files:
+                records = read_records(path, [config.column], config.text_unit)
+                yield from self._with_text(path, (record.text for record in records))
+
+    def _with_text(self, place: object, texts: Iterable[str]) -> Iterator[str]:
+        count = blank = 0
+        for text in map(str.strip, texts):
+            count, blank = count + 1, blank + (not text)
+            if text:
+                yield text
+        if blank == count:
+            raise InputError(f"{place} has no text in the column {self._config.column!r}.")
+        if blank:
+            log.warning("%s: skipped %d rows that have no text.", place, blank)
+
+
+def read_documents(config: DataConfig) -> list[str]:
+    """All of a corpus at once, if it is small enough."""
+    corpus = Corpus(config)
+    check_size(corpus.files)
+    return list(corpus)
 
 
 def _find_files(pattern: str) -> list[Path]:
-    path = Path(pattern).expanduser()
+    path = local_path(pattern, "data.path")
     matches = [path] if path.exists() else map(Path, glob.glob(str(path), recursive=True))
     files: set[Path] = set()
     for match in matches:
@@ -58,10 +100,10 @@ def _files_in(folder: Path) -> list[Path]:
     # Unlike Path.rglob, glob leaves out hidden files and folders.
     paths = (folder / name for name in glob.glob("**", root_dir=folder, recursive=True))
     files = sorted(path for path in paths if path.is_file())
-    others = [path for path in files if path.suffix.lower() not in SUFFIXES]
+    others = [path for path in files if format_of(path) not in SUFFIXES]
     if others:
         log.warning("Skipped %d files of other kinds, such as %s.", len(others), others[0])
-    return [path for path in files if path.suffix.lower() in SUFFIXES]
+    return [path for path in files if format_of(path) in SUFFIXES]
 
 
 def _download(url: str) -> Path:

@@ -1,6 +1,7 @@
 """Tokenizers: trained on the corpus, or taken from the Hub."""
 
 import functools
+import hashlib
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -27,6 +28,13 @@ class Tokenizer:
         unknown = getattr(self._backend.model, "unk_token", None)
         self.unknown_id: int | None = self._backend.token_to_id(unknown) if unknown else None
 
+    @functools.cached_property
+    def digest(self) -> str:
+        """The same for two tokenizers only if they give the same ids."""
+        return hashlib.sha256(
+            f"{self.start_id} {self.end_id} {self.definition}".encode()
+        ).hexdigest()
+
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
         """Each text's ids, with no start or end token."""
         return [encoding.ids for encoding in _encoded(self._backend.encode_batch_fast, texts)]
@@ -37,6 +45,10 @@ class Tokenizer:
 
     def decode(self, ids: Sequence[int]) -> str:
         return self._backend.decode(list(ids), skip_special_tokens=False)
+
+    def piece(self, token: int) -> str:
+        """For showing a token by itself. It is empty for an id that the vocabulary lacks."""
+        return self.pieces[token].decode(errors="replace") if token >= 0 else ""
 
     def as_written(self, text: str) -> str:
         """`text` in the form that decoding gives it: in lower case, say, if there is no other."""

@@ -8,11 +8,14 @@ from typing import Any, NamedTuple
 from ssd_jax._errors import InputError
 from ssd_jax.data.files import (
     JSON_LINES,
+    PARQUET,
     TABLES,
     Record,
     check_size,
     find_column,
+    format_of,
     no_column,
+    read_lines,
     read_records,
 )
 from ssd_jax.data.prompts import PROMPT_COLUMNS
@@ -57,7 +60,7 @@ def read_entries(
     check_size([path])
     records = list(read_records(path, columns, lists=True))
     entries = entries_of(records, path, gold_column, label_column)
-    if path.suffix.lower() not in JSON_LINES and not records[0].other_fields:
+    if format_of(path) not in (*JSON_LINES, PARQUET) and not records[0].other_fields:
         _check_bare_texts(path, [record.text for record in records])
     return entries
 
@@ -66,8 +69,7 @@ def _check_bare_texts(path: Path, texts: Sequence[str]) -> None:
     """Plain text, or one column, can't tell an empty sample from a blank line."""
     if all(text.startswith('{"') and text.rstrip().endswith("}") for text in texts):
         raise InputError(f"{path} looks like JSON Lines. Give it a name that ends in .jsonl.")
-    with path.open(encoding="utf-8") as file:
-        lines = sum(1 for _ in file) - (path.suffix.lower() in TABLES)
+    lines = sum(1 for _ in read_lines(path)) - (format_of(path) in TABLES)
     if blank := lines - sum(1 + text.count("\n") for text in texts):
         log.warning(
             f"Blank lines in {path}, which are not read as samples: {blank:,}. "

@@ -1,6 +1,5 @@
 """Samples, times and scores a model at each point of a grid of settings."""
 
-import dataclasses
 import itertools
 import json
 import logging
@@ -122,7 +121,7 @@ def _write_samples(
     path: Path, asked: Sequence[Entry], samples: Sequence[Sample], seconds: float
 ) -> None:
     rows = [
-        dataclasses.asdict(sample) | {"seconds": seconds} | ({"gold": x.gold} if x.gold else {})
+        sample._row() | {"seconds": seconds} | ({"gold": x.gold} if x.gold else {})
         for x, sample in zip(asked, samples, strict=True)
     ]
     replace_text(path, "".join(json.dumps(row) + "\n" for row in rows))

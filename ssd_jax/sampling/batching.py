@@ -15,6 +15,7 @@ from ssd_jax.guidance.patterns import START
 from ssd_jax.guidance.steering import Steering
 from ssd_jax.nn.padding import bucket, close_bucket
 from ssd_jax.sampling.loop import Request, Rows, Written, sample_rows
+from ssd_jax.sampling.watching import Watcher, watched_by
 
 _SMALLEST_CACHE = 64
 _BATCHES_SORTED_TOGETHER = 16  # more would waste less on padding, and hold finished rows longer
@@ -28,6 +29,7 @@ class Plan(NamedTuple):
     max_new_tokens: int
     stop_token: int
     seed: int
+    watcher: Watcher | None = None
 
 
 @dataclasses.dataclass
@@ -46,17 +48,17 @@ def _compiled(max_blocks: int) -> Callable[..., Written]:
 
 
 def continue_prompts(
-    plan: Plan, prompts: Sequence[list[int]], num_samples: int, batch_size: int
+    plan: Plan, prompts: Sequence[list[int]], num_samples: int, batch_size: int, skip: int = 0
 ) -> Iterator[Continuation]:
-    """Yields each prompt's samples in order. Prompts of like length share a batch."""
+    """Yields each prompt's samples in order, past `skip`. Prompts of like length share a batch."""
     total = len(prompts) * num_samples
     row_count = min(batch_size, bucket(total))
     sampler, steering = parallel.replicate((plan.sampler, plan.steering))
     plan = plan._replace(sampler=sampler, steering=steering)
 
     finished: dict[int, Continuation] = {}
-    due, window = 0, row_count * _BATCHES_SORTED_TOGETHER
-    for start in range(0, total, window):
+    due, window = skip, row_count * _BATCHES_SORTED_TOGETHER if row_count > 1 else 1
+    for start in range(skip, total, window):
         numbers = range(start, min(start + window, total))
         by_length = sorted(numbers, key=lambda number: len(prompts[number // num_samples]))
         for first in range(0, len(by_length), row_count):
@@ -82,7 +84,9 @@ def _write_batch(
         capacity, count = next_stage(plan.sampler, plan.longest_context, longest, blocks - done)
         scalars: Any = np.uint32(plan.seed), *np.array([done, count, plan.stop_token], np.int32)
         rows = _rows(batch, texts, plan.targets, (row_count, capacity))
-        written = run((plan.sampler, plan.steering, Request(*scalars)), rows)
+        with watched_by(plan.watcher) as watcher:
+            request = Request(*scalars)._replace(watcher=watcher)
+            written = run((plan.sampler, plan.steering, request), rows)
 
         wanted = min(count * size, plan.max_new_tokens - done * size)
         for each, tokens, calls, state in zip(batch, *written, strict=False):

@@ -7,7 +7,7 @@ import os
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from ssd_jax import _config
+from ssd_jax import _config, parallel
 from ssd_jax._config import check_value
 from ssd_jax._errors import InputError
 from ssd_jax.data.tokenizer import Tokenizer
@@ -19,6 +19,8 @@ from ssd_jax.nn.precision import with_matrices_as
 from ssd_jax.sampling.batching import Continuation, Plan, continue_prompts
 from ssd_jax.sampling.loop import NO_STOP
 from ssd_jax.sampling.ranking import MAX_CANDIDATES, Ranking, choose_ranking
+from ssd_jax.sampling.trajectory import Recorder, Trajectory
+from ssd_jax.sampling.watching import Watcher
 
 log = logging.getLogger(__name__)
 
@@ -33,6 +35,10 @@ class Sample:
     ended: bool  # by itself, and not at `max_new_tokens`
     prompt_tokens_cut: int  # from the prompt's start, for want of room in the window
     network_calls: int  # denoising steps, or an autoregressive model's tokens, over all candidates
+    trajectory: Trajectory | None = dataclasses.field(default=None, repr=False)  # if asked for
+
+    def _row(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "trajectory"}
 
 
 class Order(NamedTuple):
@@ -46,6 +52,9 @@ class Order(NamedTuple):
     rank_by: Ranking | None = None
     seed: int = 0
     batch_size: int = 16
+    trajectory: bool = False
+    watcher: Watcher | None = None
+    skip: int = 0  # samples that an earlier job wrote
 
 
 def encode_prompt(tokenizer: Tokenizer, prompt: str) -> list[int]:
@@ -88,6 +97,9 @@ def stream_samples(
     room = config.model.max_length - size
     contexts = [encode_prompt(tokenizer, text) for text in texts]
     _warn_of_losses(tokenizer, contexts, room)
+    recorder = Recorder(tokenizer) if order.trajectory else None
+    if (recorder or order.watcher) and not parallel.is_alone():
+        raise InputError("Denoising can be watched or recorded only in a single process.")
     plan = Plan(
         sampler=sampler,
         steering=Steering(pushes, constraint),
@@ -96,18 +108,25 @@ def stream_samples(
         max_new_tokens=new_tokens,
         stop_token=tokenizer.end_id if settings.stop_at_end else NO_STOP,
         seed=check_value("seed", order.seed, int, _config.SEED),
+        watcher=recorder or order.watcher,
     )
     batch_size = check_value("batch_size", order.batch_size, int, _config.POSITIVE)
-    continuations = continue_prompts(plan, contexts, num_samples * best_of, batch_size)
+    per_prompt, skip = num_samples * best_of, order.skip * best_of
+    continuations = continue_prompts(plan, contexts, per_prompt, batch_size, skip)
 
     def next_sample(prompt: str, context: list[int]) -> Sample:
         written = list(itertools.islice(continuations, best_of))
         calls = sum(each.calls for each in written)
         candidates = [_sample(tokenizer, prompt, context, room, each, calls) for each in written]
+        if recorder:
+            candidates = [
+                dataclasses.replace(sample, trajectory=recorder.take(each.prompt, each.sample))
+                for sample, each in zip(candidates, written, strict=True)
+            ]
         return candidates[best(prompt, [each.text for each in candidates]) if best_of > 1 else 0]
 
-    pairs = zip(texts, contexts, strict=True)
-    return (next_sample(*pair) for pair in pairs for _ in range(num_samples))
+    indices = (number // num_samples for number in range(order.skip, len(texts) * num_samples))
+    return (next_sample(texts[index], contexts[index]) for index in indices)
 
 
 def _pushing_guides(guides: Sequence[Guide], prompt_count: int) -> list[Guide]:

@@ -1,5 +1,7 @@
 """A scan over steps inside a loop over blocks: one compiled program, for any `Sampler`."""
 
+import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -8,6 +10,7 @@ from jaxtyping import Array, Bool, Int, Key, UInt32
 
 from ssd_jax.families.base import Context, Sampler
 from ssd_jax.guidance.steering import UNSTEERED, Brief, Steering
+from ssd_jax.sampling import watching
 
 NO_STOP = -1  # a stop token that no vocabulary has
 
@@ -19,6 +22,7 @@ class Request(NamedTuple):
     first_block: Int[Array, ""]  # how many the prompts already hold, from an earlier call
     blocks: Int[Array, ""]
     stop_token: Int[Array, ""]
+    watcher: Int[Array, ""] | None = None  # with None, the program has no call to the host
 
 
 class Rows(NamedTuple):
@@ -72,6 +76,7 @@ def sample_block(
     keys: Key[Array, " batch"],
     ended: Bool[Array, " batch"],
     brief: Brief = UNSTEERED,
+    show: Callable[[Array, Array, Array], None] | None = None,
 ) -> Block:
     """Each row settles by itself, and the steps that no row needs are skipped."""
     # A guide may yet move a block that stands still.
@@ -80,6 +85,8 @@ def sample_block(
     def step(before: _Denoising, index: Int[Array, ""]) -> _Denoising:
         state = sampler.step(memory, before.state, index, _fold(keys, index + 1), brief)
         tokens = jnp.where(before.settled[:, None], before.block.tokens, sampler.finish(state))
+        if show:
+            show(index, tokens, ~before.settled)
         stands = (tokens == before.block.tokens).all(axis=1) & (index >= first_counted)
         stood = jnp.where(stands, before.stood + 1, 0)
         block = Block(tokens, before.block.calls + ~before.settled)
@@ -119,7 +126,10 @@ def sample_rows(
             )
         number = request.first_block + progress.block
         brief = Brief(steering, rows.targets, number, progress.states)
-        block, calls = sample_block(sampler, memory, _fold(keys, number), progress.ended, brief)
+        place: Any = request.watcher, rows.prompt_index, rows.sample_index, number
+        show = None if request.watcher is None else functools.partial(watching.show, *place)
+        block_keys = _fold(keys, number)
+        block, calls = sample_block(sampler, memory, block_keys, progress.ended, brief, show)
         text = jax.vmap(jax.lax.dynamic_update_slice)(progress.text, block, (lengths,))
         ended = progress.ended | (block == request.stop_token).any(axis=1)
         states = brief.states_after(block)

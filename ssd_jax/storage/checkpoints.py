@@ -1,18 +1,29 @@
 """Orbax checkpoints. Each holds groups of named arrays, and all that is needed to use them."""
 
+import contextlib
 import dataclasses
-import shutil
-from collections.abc import Mapping
-from pathlib import Path
+import itertools
+from collections.abc import Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
 
+from etils import epath
+
+from ssd_jax import parallel
 from ssd_jax._config import Config, check_config
-from ssd_jax._errors import explained
+from ssd_jax._errors import InputError, explained
+from ssd_jax._files import is_remote
 from ssd_jax.data.tokenizer import Tokenizer
 from ssd_jax.storage import stored
 from ssd_jax.storage.stored import StoredModel
 
 Groups = Mapping[str, Mapping[str, Any]]
+# Orbax writes this last. On a disk it then renames the folder, but in a bucket it can't.
+_COMMITTED, _DRAFT_SUFFIX = "commit_success.txt", ".orbax-checkpoint-tmp"
+
+
+class Damaged(InputError):
+    """A checkpoint can't be read, and not for being of a later format."""
 
 
 def _orbax() -> Any:
@@ -21,11 +32,25 @@ def _orbax() -> Any:
     return v1
 
 
+@contextlib.contextmanager
+def _reading(path: epath.Path) -> Iterator[None]:
+    """Each process reads by itself, so that one which fails leaves none waiting for it."""
+    context = _orbax().Context()
+    if not parallel.is_alone():
+        context.multiprocessing.primary_host = parallel.process_index()
+        context.multiprocessing.active_processes = {parallel.process_index()}
+        context.multiprocessing.barrier_sync_key_prefix = f"read_{parallel.process_index()}"
+    mend = "Move it away to fall back on the one before."
+    with explained(f"The checkpoint {path} is damaged", mend, Damaged), context:
+        yield
+
+
 class Checkpoint(NamedTuple):
-    path: Path
+    path: epath.Path
     config: Config
     tokenizer: Tokenizer
     checksums: dict[str, int]  # for each group
+    held_out_loss: float | None
 
     def read(self, group: str) -> dict[str, Any]:
         """The group's arrays, on the host."""
@@ -39,36 +64,23 @@ class Checkpoint(NamedTuple):
         return StoredModel(self.config, self.tokenizer, self.read(group))
 
 
-def _reading(path: Path) -> Any:
-    return explained(
-        f"The checkpoint {path} is damaged", "Move it away to fall back on the one before."
-    )
-
-
 class Checkpoints:
     """A folder with a checkpoint for each saved step."""
 
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder.resolve()  # Orbax refuses relative paths
+    def __init__(self, folder: epath.Path) -> None:
+        self.folder = folder if is_remote(folder) else folder.resolve()  # as Orbax needs
+
+    def entries(self) -> list[epath.Path]:
+        if is_remote(self.folder):
+            import fsspec
+
+            # Orbax writes round gcsfs, which would list the bucket from memory.
+            fsspec.filesystem("gcs", finalize_on_close=True).invalidate_cache()
+        return list(self.folder.iterdir()) if self.folder.is_dir() else []
 
     def steps(self) -> list[int]:
-        # Orbax writes under another name, and renames when it is done.
-        return sorted(int(path.name) for path in self.folder.glob("*") if path.name.isdecimal())
-
-    def save(self, step: int, config: Config, tokenizer: Tokenizer, groups: Groups) -> None:
-        about = {
-            **stored.header(config),
-            "config": dataclasses.asdict(config),
-            "tokenizer": tokenizer.definition,
-            "start_id": tokenizer.start_id,
-            "end_id": tokenizer.end_id,
-            "checksums": {name: stored.checksum(arrays) for name, arrays in groups.items()},
-        }
-        with explained(f"Can't save step {step} in {self.folder}", "Earlier checkpoints are kept."):
-            self.folder.mkdir(exist_ok=True)
-            _orbax().save_checkpointables(self.folder / str(step), groups, custom_metadata=about)
-        for old in self.steps()[: -config.train.keep_checkpoints]:
-            shutil.rmtree(self.folder / str(old))
+        numbered = (path for path in self.entries() if path.name.isdecimal())
+        return sorted(int(path.name) for path in numbered if (path / _COMMITTED).exists())
 
     def open(self, step: int) -> Checkpoint:
         path = self.folder / str(step)
@@ -76,4 +88,76 @@ class Checkpoints:
             about = _orbax().checkpointables_metadata(path).custom_metadata
             stored.check_header(about, path)
             tokenizer = Tokenizer(about["tokenizer"], about["start_id"], about["end_id"])
-            return Checkpoint(path, check_config(about["config"]), tokenizer, about["checksums"])
+            config, loss = check_config(about["config"]), about.get("held_out_loss")
+            return Checkpoint(path, config, tokenizer, about["checksums"], loss)
+
+    def held_out_losses(self) -> dict[int, float]:
+        losses = {}
+        for step in self.steps():
+            with contextlib.suppress(Damaged):
+                losses[step] = self.open(step).held_out_loss
+        return {step: loss for step, loss in losses.items() if loss is not None}
+
+    def set_aside(self, step: int) -> epath.Path:
+        names = (self.folder / f"{step}.damaged{count or ''}" for count in itertools.count())
+        return (self.folder / str(step)).rename(next(x for x in names if not x.exists()))
+
+
+class Saver:
+    """Writes a checkpoint in the background, and only then removes those that it outdates."""
+
+    def __init__(self, checkpoints: Checkpoints, config: Config, tokenizer: Tokenizer) -> None:
+        self._checkpoints, self._keep = checkpoints, config.train.keep_checkpoints
+        self._about = {
+            **stored.header(config),
+            "config": dataclasses.asdict(config),
+            "tokenizer": tokenizer.definition,
+            "start_id": tokenizer.start_id,
+            "end_id": tokenizer.end_id,
+        }
+        self._losses = checkpoints.held_out_losses() if parallel.is_first() else {}
+        self._thread = ThreadPoolExecutor(1)
+        self._saving: Future[None] | None = None
+
+    def save(self, step: int, groups: Groups, held_out_loss: float | None) -> None:
+        """Every process calls it, with whole arrays on the host. The first one writes them."""
+        self.wait()
+        checksums = {name: stored.checksum(arrays) for name, arrays in groups.items()}
+        about = self._about | {"checksums": checksums, "held_out_loss": held_out_loss}
+        with self._writing(step):
+            response = _orbax().save_checkpointables_async(
+                self._checkpoints.folder / str(step), groups, overwrite=True, custom_metadata=about
+            )
+        self._saving = self._thread.submit(self._finish, step, response, held_out_loss)
+
+    def check(self) -> None:
+        """Raises the error of a save that has failed, without waiting for one that is under way."""
+        if self._saving and self._saving.done():
+            self.wait()
+
+    def wait(self) -> None:
+        saving, self._saving = self._saving, None
+        if saving:
+            saving.result()
+
+    def _writing(self, step: int) -> Any:
+        summary = f"Can't save step {step} in {self._checkpoints.folder}"
+        return explained(summary, "Earlier checkpoints are kept.")
+
+    def _finish(self, step: int, response: Any, held_out_loss: float | None) -> None:
+        with self._writing(step):
+            response.result()
+        if held_out_loss is not None:
+            self._losses[step] = held_out_loss
+        if parallel.is_first():
+            self._prune()
+
+    def _prune(self) -> None:
+        best = sorted(self._losses, key=self._losses.__getitem__)[:1]
+        kept = {*self._checkpoints.steps()[-self._keep :], *best}
+        for path in self._checkpoints.entries():
+            if path.name.removesuffix(_DRAFT_SUFFIX).isdecimal() and path.name not in map(
+                str, kept
+            ):
+                (path / _COMMITTED).unlink(missing_ok=True)  # first, in case of a kill
+                path.rmtree()

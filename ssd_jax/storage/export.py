@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import safetensors.numpy
 
-from ssd_jax._config import check_config
+from ssd_jax._config import Config, check_config
 from ssd_jax._errors import InputError, explained
 from ssd_jax.data.tokenizer import Tokenizer, hub_tokenizer
 from ssd_jax.storage import card, stored
@@ -21,6 +21,7 @@ from ssd_jax.storage.stored import StoredModel
 
 _CONFIG, _TOKENIZER, _WEIGHTS = "config.json", "tokenizer.json", "model.safetensors"
 _CARD = "README.md"
+_COPY_AGAIN = "Copy or export the model again."
 DTYPES = ("float32", "float16")
 
 
@@ -95,8 +96,9 @@ def copy_as_safetensors(source: Source, folder: Path, dtype: str) -> None:
         (draft / _CARD).write_bytes(source.card() or new_card)
 
 
-def read_export(source: Source) -> StoredModel:
-    mend, about = "Copy or export the model again.", source.config()
+def describe_export(source: Source) -> tuple[Config, Tokenizer, int]:
+    """All but the weights, and their checksum."""
+    mend, about = _COPY_AGAIN, source.config()
     with explained(f"{source}/{_CONFIG} is damaged", mend):
         if "format_version" not in about:
             raise InputError(f"{source} is not an ssd_jax model: {_CONFIG} has no format_version.")
@@ -105,8 +107,12 @@ def read_export(source: Source) -> StoredModel:
         start_id, end_id, checksum = (int(about[key]) for key in ("start_id", "end_id", "checksum"))
     with explained(f"{source}/{_TOKENIZER} is damaged", mend):
         definition = source.need(_TOKENIZER).read_text(encoding="utf-8-sig")
-        tokenizer = Tokenizer(definition, start_id, end_id)
-    with explained(f"{source}/{_WEIGHTS} is damaged", mend):
+        return config, Tokenizer(definition, start_id, end_id), checksum
+
+
+def read_export(source: Source) -> StoredModel:
+    config, tokenizer, checksum = describe_export(source)
+    with explained(f"{source}/{_WEIGHTS} is damaged", _COPY_AGAIN):
         weights = safetensors.numpy.load_file(source.need(_WEIGHTS))
         stored.check_intact(weights, checksum)
     return StoredModel(config, tokenizer, weights, source.card())

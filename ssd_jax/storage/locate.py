@@ -7,6 +7,7 @@ from pathlib import Path
 from ssd_jax._config import Config, SampleConfig
 from ssd_jax._errors import InputError
 from ssd_jax.storage.authors import is_authors_layout, read_authors
+from ssd_jax.storage.checkpoints import Checkpoint
 from ssd_jax.storage.export import is_export, read_export
 from ssd_jax.storage.pretrained import read_pretrained
 from ssd_jax.storage.run import RunDirectory
@@ -20,25 +21,40 @@ def bundled_models() -> list[str]:
     return sorted(path.name for path in _BUNDLED.glob("*") if is_export(path))
 
 
-def find_model(name: str | os.PathLike[str], needs_owner: bool = False) -> StoredModel | Source:
-    """A run, a folder, a bundled model or a Hub id, in that order.
+def _find_checkpoint(name: str | os.PathLike[str]) -> Checkpoint | None:
+    """A run's latest, or RUN/checkpoints/STEP, or RUN/checkpoints/best."""
+    if (run := RunDirectory(name)).exists():
+        return run.checkpoint()
+    if run.folder.parent.name == "checkpoints" and not is_export(Path(run.folder)):
+        owner = RunDirectory(run.folder.parent.parent)
+        return owner.checkpoint(run.folder.name) if owner.exists() else None
+    return None
 
-    A model in transformers' layout, such as GPT-2 or a classifier, comes back unread.
-    """
-    folder, source = Path(name).expanduser(), Source(name)
-    if (run := RunDirectory(folder)).exists():
-        return run.latest_model()
-    if not is_export(folder):
+
+def locate(name: str | os.PathLike[str], needs_owner: bool = False) -> Checkpoint | Source:
+    """A run, a folder, a bundled model or a Hub id, in that order. No weights are read."""
+    if checkpoint := _find_checkpoint(name):
+        return checkpoint
+    source = Source(name)
+    if not is_export(Path(name).expanduser()):
         if str(name) in bundled_models():
-            return read_export(Source(_BUNDLED / name))
+            return Source(_BUNDLED / name)
         if not source.is_on_hub or (needs_owner and "/" not in source.name):
             raise InputError(
                 f"There is no model at {name}. Give a run's work directory, a model's folder, a "
                 f"Hub id as owner/name, or a bundled model's name: {', '.join(bundled_models())}."
             )
-    if "model_type" not in source.config():
-        return read_export(source)
-    return read_authors(source) if is_authors_layout(source) else source
+    return source
+
+
+def find_model(name: str | os.PathLike[str], needs_owner: bool = False) -> StoredModel | Source:
+    """A model in transformers' layout, such as GPT-2 or a classifier, comes back unread."""
+    found = locate(name, needs_owner)
+    if isinstance(found, Checkpoint):
+        return found.model()
+    if "model_type" not in found.config():
+        return read_export(found)
+    return read_authors(found) if is_authors_layout(found) else found
 
 
 def read_model(name: str | os.PathLike[str]) -> StoredModel:

@@ -37,6 +37,10 @@ class Pretrained(NamedTuple):
         return with_weights(self.template, jax.device_put(self.weights))
 
 
+def read_model_config(source: Source, task: Task) -> ModelConfig:
+    return _model_config(source, _their_config(source, task))
+
+
 def read_pretrained(source: Source, task: Task, dtype: str = "float32") -> Pretrained:
     theirs = _their_config(source, task)
     config = dataclasses.replace(_model_config(source, theirs), dtype=dtype)

@@ -4,26 +4,34 @@ import contextlib
 import dataclasses
 import json
 import logging
+import os
+import threading
 from collections.abc import Iterator
-from pathlib import Path
 
 import filelock
+from etils import epath
 
 from ssd_jax._config import Config, check_config
 from ssd_jax._errors import InputError, explained
+from ssd_jax._files import is_remote, replace_text
 from ssd_jax.storage import stored
-from ssd_jax.storage.checkpoints import Checkpoints
-from ssd_jax.storage.stored import StoredModel
+from ssd_jax.storage.checkpoints import Checkpoint, Checkpoints
 
 log = logging.getLogger(__name__)
 
+_ELSEWHERE = "Give another --workdir."
 # Fields that may differ when a run resumes. The data is compared by its content instead.
 _MAY_CHANGE = (
     "data.path",
+    "data.tfds",
     "data.url",
+    "data.toy_documents",
+    "data.cache",
     "model.remat",
     "train.steps",
     "train.accumulation",
+    "train.rows_at_once",
+    "train.shard_weights",
     "train.log_every",
     "train.eval_",
     "train.checkpoint_every",
@@ -38,52 +46,65 @@ def _flat(config: Config) -> dict[str, object]:
 
 
 class RunDirectory:
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
-        self.record = folder / "run.json"
-        self.metrics = folder / "metrics.jsonl"
-        self.tensorboard = folder / "tensorboard"
-        self.checkpoints = Checkpoints(folder / "checkpoints")
+    """On a disk, or at gs://."""
+
+    def __init__(self, folder: str | os.PathLike[str]) -> None:
+        if "://" in os.fspath(folder) and not is_remote(folder):
+            raise InputError(f"A run is on a disk or at gs://, and can't be at {folder}.")
+        self.folder = epath.Path(os.path.expanduser(folder))
+        self.record = self.folder / "run.json"
+        self.metrics = self.folder / "metrics.jsonl"
+        self.tensorboard = self.folder / "tensorboard"
+        self.checkpoints = Checkpoints(self.folder / "checkpoints")
+        self._claim_lost = threading.Event()
 
     def exists(self) -> bool:
-        return self.record.exists() or bool(self.checkpoints.steps())
+        with explained(f"Can't look in {self.folder}"):
+            return bool(self.checkpoints.steps()) or self.record.exists()
 
-    def read_record(self, mend: str) -> tuple[Config, str]:
+    def read_record(self, mend: str = _ELSEWHERE) -> tuple[Config, str]:
         """The run's config, and the fingerprint of its data."""
         with explained(f"{self.record} is damaged", mend):
-            record = json.loads(self.record.read_text(encoding="utf-8-sig"))
+            record = json.loads(self.record.read_bytes())
             stored.check_header(record, self.folder)
             return check_config(record["config"]), record["data_fingerprint"]
 
-    def check_free_for(self, config: Config, data_fingerprint: str) -> None:
-        """Refuses a folder that holds another run, or files that a run would write over."""
-        elsewhere = "Give another --workdir."
-        if self.folder.exists() and not self.folder.is_dir():
-            raise InputError(f"{self.folder} is a file. {elsewhere}")
-        if not self.record.exists():
-            for path in (self.metrics, self.tensorboard, self.checkpoints.folder):
-                if path.exists():
-                    raise InputError(f"{self.folder} has {path.name} but no run.json. {elsewhere}")
-            return
+    def write_record(self, config: Config, data_fingerprint: str) -> None:
+        record = {
+            **stored.header(config),
+            "config": dataclasses.asdict(config),
+            "data_fingerprint": data_fingerprint,
+        }
+        with explained(f"Can't write in {self.folder}"):
+            replace_text(self.record, json.dumps(record, indent=2) + "\n")
 
-        before, trained_on = self.read_record(elsewhere)
+    def check_is_free(self) -> None:
+        """Refuses a folder with files that aren't a run's, and that a run would write over."""
+        with explained(f"Can't look in {self.folder}"):
+            if self.folder.exists() and not self.folder.is_dir():
+                raise InputError(f"{self.folder} is a file. {_ELSEWHERE}")
+            for path in (self.metrics, self.tensorboard, self.checkpoints.folder):
+                if path.exists() and not self.record.exists():
+                    raise InputError(f"{self.folder} has {path.name} but no run.json. {_ELSEWHERE}")
+
+    def check_same_config(self, config: Config, reached: int) -> None:
+        if not self.record.exists():
+            return
+        before, _ = self.read_record()
         old, new = _flat(before), _flat(config)
         changes = [
             f"{name} was {old[name]!r}, and is now {new[name]!r}"
             for name in new
             if old[name] != new[name] and not name.startswith(_MAY_CHANGE)
         ]
-        if trained_on != data_fingerprint:
-            changes.append("the text of the data has changed")
         if changes:
             more = f"; and {len(changes) - 4} more" if len(changes) > 4 else ""
             raise InputError(
                 f"{self.folder} holds a run with a different config: "
-                f"{'; '.join(changes[:4])}{more}. {elsewhere}"
+                f"{'; '.join(changes[:4])}{more}. {_ELSEWHERE}"
             )
-        reached = max(self.checkpoints.steps(), default=0)
         if config.train.steps < reached:
-            raise InputError(f"{self.folder} is at step {reached}, past train.steps. {elsewhere}")
+            raise InputError(f"{self.folder} is at step {reached}, past train.steps. {_ELSEWHERE}")
         if before.train.steps != config.train.steps:
             log.warning(
                 "train.steps was %d, and is now %d. The learning rate follows the new schedule.",
@@ -91,33 +112,43 @@ class RunDirectory:
                 config.train.steps,
             )
 
+    def check_same_text(self, data_fingerprint: str) -> None:
+        if self.record.exists() and self.read_record()[1] != data_fingerprint:
+            raise InputError(
+                f"{self.folder} holds a run, and the text of the data has changed. {_ELSEWHERE}"
+            )
+
     @contextlib.contextmanager
-    def claimed(self, config: Config, data_fingerprint: str) -> Iterator[None]:
-        """Records the run, and keeps other processes from training here meanwhile."""
-        record = {
-            **stored.header(config),
-            "config": dataclasses.asdict(config),
-            "data_fingerprint": data_fingerprint,
-        }
-        with explained(f"Can't write in {self.folder}"):
-            self.folder.mkdir(parents=True, exist_ok=True)
-        try:
-            lock = filelock.FileLock(self.folder / ".lock").acquire(blocking=False)
-        except filelock.Timeout:
-            raise InputError(f"Another process is training in {self.folder}.") from None
-        with lock:
-            replace_text(self.record, json.dumps(record, indent=2) + "\n")
+    def claimed(self) -> Iterator[None]:
+        """Keeps other jobs from training here meanwhile. The claim dies with the process."""
+        from ssd_jax.storage import lease  # it imports tensorstore
+
+        with contextlib.ExitStack() as held:
+            with explained(f"Can't write in {self.folder}"):
+                try:
+                    if is_remote(self.folder):
+                        self._claim_lost = held.enter_context(lease.leased(str(self.folder)))
+                    else:
+                        self.folder.mkdir(parents=True, exist_ok=True)
+                        lock = filelock.FileLock(self.folder / ".lock")
+                        held.enter_context(lock.acquire(blocking=False))
+                except (filelock.Timeout, lease.Taken):
+                    raise InputError(f"Another process is training in {self.folder}.") from None
             yield
 
-    def latest_model(self) -> StoredModel:
-        steps = self.checkpoints.steps()
-        if not steps:
+    def check_still_claimed(self) -> None:
+        if self._claim_lost.is_set():
+            raise InputError(f"Another process has taken over {self.folder}, so this one stops.")
+
+    def checkpoint(self, which: str = "latest") -> Checkpoint:
+        """`which` is latest, best, or a step."""
+        if not (steps := self.checkpoints.steps()):
             raise InputError(f"The run in {self.folder} has no checkpoint yet.")
-        return self.checkpoints.open(steps[-1]).model()
-
-
-def replace_text(path: Path, text: str) -> None:
-    """Leaves the old text or the new, wherever the process dies."""
-    draft = path.with_name(f".{path.name}.draft")
-    draft.write_text(text, encoding="utf-8")
-    draft.replace(path)
+        if which == "best":
+            if not (losses := self.checkpoints.held_out_losses()):
+                raise InputError(f"No checkpoint in {self.folder} has a held-out loss.")
+            return self.checkpoints.open(min(losses, key=losses.__getitem__))
+        if which not in ("latest", *map(str, steps)):
+            known = ", ".join(map(str, steps))
+            raise InputError(f"{self.folder} has no checkpoint {which}. It has: best, {known}.")
+        return self.checkpoints.open(steps[-1] if which == "latest" else int(which))

@@ -38,7 +38,7 @@ def checksum(arrays: Mapping[str, Any]) -> int:
     """Catches changed bytes, which neither safetensors nor Orbax promises to."""
     crc = 0
     for name in sorted(arrays):
-        crc = zlib.crc32(np.asarray(arrays[name]).tobytes(), crc)
+        crc = zlib.crc32(np.ascontiguousarray(arrays[name]).data, crc)
     return crc
 
 

@@ -3,20 +3,22 @@
 import json
 import logging
 from collections import deque
-from pathlib import Path
 from typing import Any, Self
 
 import jax
+from etils import epath
 from tensorboardX import SummaryWriter
 
+from ssd_jax import parallel
 from ssd_jax._errors import explained
+from ssd_jax._files import append_text, is_remote, replace_text
 from ssd_jax._progress import progress_bar
-from ssd_jax.storage.run import RunDirectory, replace_text
+from ssd_jax.storage.run import RunDirectory
 
 log = logging.getLogger(__name__)
 
 
-def _forget_after(path: Path, step: int) -> None:
+def _forget_after(path: epath.Path, step: int) -> None:
     """Drops the rows of steps that are about to be run again, and any half-written last one."""
     if path.exists():
         with explained(f"{path} is damaged", "Move it away to resume."):
@@ -26,11 +28,16 @@ def _forget_after(path: Path, step: int) -> None:
 
 
 class Reporter:
+    """Only the first process reports."""
+
     def __init__(self, run: RunDirectory, first_step: int, last_step: int) -> None:
-        _forget_after(run.metrics, first_step)
-        self._path, self._last_step = run.metrics, last_step
-        self._board = SummaryWriter(str(run.tensorboard.resolve()), purge_step=first_step + 1)
-        self._bar = progress_bar()
+        self._path, self._last_step, self._is_on = run.metrics, last_step, parallel.is_first()
+        if self._is_on:
+            _forget_after(run.metrics, first_step)
+            # Absolute, or tensorboardX would take a colon in it for a cloud's prefix.
+            folder = run.tensorboard if is_remote(run.folder) else run.tensorboard.resolve()
+            self._board = SummaryWriter(str(folder), purge_step=first_step + 1)
+        self._bar = progress_bar(self._is_on)
         self._task = self._bar.add_task("", total=last_step, completed=first_step)
         self._running: deque[Any] = deque()
 
@@ -40,7 +47,8 @@ class Reporter:
 
     def __exit__(self, *_: object) -> None:
         self._bar.stop()
-        self._board.close()
+        if self._is_on:
+            self._board.close()
 
     def advance_when_ready(self, result: jax.Array) -> None:
         """Counts a step once the devices have its `result`, without waiting for them."""
@@ -50,10 +58,12 @@ class Reporter:
             self._bar.advance(self._task)
 
     def write(self, row: dict[str, Any]) -> None:
-        with self._path.open("a", encoding="utf-8") as file:
-            file.write(json.dumps(row) + "\n")
-        step = row["step"]
         self._running.clear()
+        if not self._is_on:
+            return
+        with explained(f"Can't write {self._path}", "The checkpoints are kept."):
+            append_text(self._path, json.dumps(row) + "\n")
+        step = row["step"]
         self._bar.update(self._task, completed=step)
         for name, value in row.items():
             if name == "samples":

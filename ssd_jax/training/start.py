@@ -8,8 +8,10 @@ from ssd_jax._config import SSD_LM, Config
 from ssd_jax._errors import InputError
 from ssd_jax.data.tokenizer import Tokenizer, from_hub
 from ssd_jax.nn.weights import Weights
-from ssd_jax.storage.locate import find_model
-from ssd_jax.storage.pretrained import read_pretrained
+from ssd_jax.storage.architectures import Task
+from ssd_jax.storage.export import describe_export
+from ssd_jax.storage.locate import find_model, locate
+from ssd_jax.storage.pretrained import read_model_config, read_pretrained
 from ssd_jax.storage.source import Source
 
 log = logging.getLogger(__name__)
@@ -40,11 +42,30 @@ def shaped_like(config: Config, other: Config) -> Config:
     return dataclasses.replace(config, model=model)
 
 
+def outline(config: Config) -> tuple[Config, Tokenizer | None]:
+    """The shape and the tokenizer that `model.init_from` brings, without reading its weights."""
+    if not config.model.init_from:
+        return config, None
+    found = locate(config.model.init_from)
+    if not isinstance(found, Source):
+        theirs, tokenizer = found.config, found.tokenizer
+    elif "model_type" not in found.config():
+        theirs, tokenizer, _ = describe_export(found)
+    else:
+        theirs = Config(model=read_model_config(found, _task(config)))
+        tokenizer = from_hub(found.name)
+    return shaped_like(config, theirs), tokenizer
+
+
+def _task(config: Config) -> Task:
+    return "masked LM" if config.model.family == SSD_LM else "causal LM"
+
+
 def read_start(config: Config) -> Start:
     name, found = config.model.init_from, find_model(config.model.init_from)
     is_diffusion = config.model.family == SSD_LM
     if isinstance(found, Source):
-        base = read_pretrained(found, "masked LM" if is_diffusion else "causal LM")
+        base = read_pretrained(found, _task(config))
         theirs, tokenizer = Config(model=base.config, diffusion=config.diffusion), base.tokenizer
         weights = base.weights | (
             {"simplex_table": base.weights["word_table"]} if is_diffusion else {}

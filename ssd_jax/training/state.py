@@ -1,6 +1,5 @@
 """Everything that changes in training, and its form in a checkpoint."""
 
-from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -9,7 +8,7 @@ import optax
 from jaxtyping import Array, Int
 
 from ssd_jax.nn.weights import Weights, check_shapes
-from ssd_jax.storage.checkpoints import Checkpoint
+from ssd_jax.storage.checkpoints import Groups
 
 
 class TrainState(NamedTuple):
@@ -30,18 +29,19 @@ def _named(tree: Any) -> dict[str, Any]:
     }
 
 
-def to_groups(state: TrainState) -> dict[str, Mapping[str, np.ndarray]]:
-    """Flat dictionaries on the host, so that no class or device layout is stored."""
-    groups = {name: _named(getattr(state, name)) for name in ("weights", "averaged", "optimizer")}
-    return {name: jax.device_get(arrays) for name, arrays in groups.items() if arrays}
+_GROUPS = "weights", "averaged", "optimizer"
 
 
-def from_checkpoint(checkpoint: Checkpoint, step: int, template: TrainState) -> TrainState:
+def to_groups(state: TrainState) -> Groups:
+    """Flat dictionaries, so that no class is stored."""
+    return {name: arrays for name in _GROUPS if (arrays := _named(getattr(state, name)))}
+
+
+def from_groups(groups: Groups, step: int, template: TrainState, source: str) -> TrainState:
     def restore(group: str) -> Any:
-        tree = getattr(template, group)
-        expected = _named(tree)
-        found = checkpoint.read(group) if expected else {}
-        check_shapes(found, expected, str(checkpoint.path))
+        tree, found = getattr(template, group), groups.get(group, {})
+        check_shapes(found, expected := _named(tree), source)
         return jax.tree.unflatten(jax.tree.structure(tree), [found[name] for name in expected])
 
-    return TrainState(jax.numpy.int32(step), *map(restore, ("weights", "averaged", "optimizer")))
+    count: Any = np.int32(step)
+    return TrainState(count, *map(restore, _GROUPS))

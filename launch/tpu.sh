@@ -1,0 +1,35 @@
+#!/usr/bin/env bash
+# Starts a run on every host of a TPU VM or pod that exists, detached. After a preemption, create
+# the TPU again and repeat the command. On a pod, WORKDIR must be at gs://, or on a shared disk.
+#
+#   launch/tpu.sh --name TPU --zone ZONE [OPTION...] WORKDIR --config CONFIG [OVERRIDE...]
+#
+#   --project ID       (default: gcloud's own)
+#   --repository URL   of ssd_jax's git repository, to install it from in ~/ssd_jax_venv
+#   --python PATH      on the hosts, 3.11 or later, to make that environment (default: python3)
+#   --print            show the commands, and run nothing
+#
+# Paths are the hosts' own. Each host's output goes to its ~/ssd_jax.log.
+set -euo pipefail
+# shellcheck source=launch/common.sh
+source "$(dirname "$0")/common.sh"
+
+name='' zone='' project='' repository='' python=python3
+read_options "name zone project repository python" "$@"
+[[ -n $name && -n $zone ]] || fail "Give --name and --zone."
+
+on_every_host() {
+    quoted gcloud compute tpus tpu-vm ssh "$name" "--zone=$zone" ${project:+"--project=$project"} \
+        --worker=all "--command=$1"
+}
+
+script=
+if [[ -n $repository ]]; then
+    package="ssd_jax[tpu,datasets] @ git+${repository#git+}"
+    install="$(quoted "$python") -m venv ssd_jax_venv"
+    install+=" && ssd_jax_venv/bin/pip install --quiet $(quoted "$package")"
+    script="$(on_every_host "$install")"$'\n'
+fi
+start="nohup ssd_jax_venv/bin/python $(quoted "${trainer[@]}") --distributed"
+script+=$(on_every_host "test -x ssd_jax_venv/bin/python && { $start >>ssd_jax.log 2>&1 </dev/null & }")
+carry_out "$script"

@@ -1,0 +1,142 @@
+"""The token cache: flat files that are written in pieces, and read by memory map."""
+
+import dataclasses
+import itertools
+import json
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+
+from ssd_jax._errors import InputError, explained
+from ssd_jax._files import replace_text
+from ssd_jax.data.dataset import Documents
+from ssd_jax.data.tokenizer import Tokenizer
+
+FORMAT_VERSION = 1
+_RECORD, _TOKENIZER, LOCK = "cache.json", "tokenizer.json", ".lock"
+_ARRAYS = ("train.tokens", "train.ends", "held_out.tokens", "held_out.ends", "held_out.hashes")
+_MEND = "Prepare it again with `python -m ssd_jax.prepare --overwrite`."
+
+
+@dataclasses.dataclass
+class Contents:
+    """What cache.json says. Bytes past `counts` are from a piece that was cut off."""
+
+    stamp: str  # of the source, when its text was last read
+    validation_fraction: float
+    held_out_bound: str
+    trained_with: dict[str, Any] | None  # the tokenizer's config, if this corpus trained it
+    start_id: int
+    end_id: int
+    tokenizer_digest: str
+    counts: dict[str, int] = dataclasses.field(default_factory=lambda: dict.fromkeys(_ARRAYS, 0))
+    fingerprint: str = ""  # of the documents so far
+    finished: bool = False
+
+
+class TokenCache:
+    def __init__(self, folder: Path, contents: Contents, tokenizer: Tokenizer) -> None:
+        self.folder, self.contents, self.tokenizer = folder, contents, tokenizer
+
+    @classmethod
+    def open(cls, folder: Path) -> Self | None:
+        if not (folder / _RECORD).exists():
+            return None
+        with explained(f"The token cache {folder} is damaged", _MEND):
+            record = json.loads((folder / _RECORD).read_bytes())
+            if (version := record.pop("format_version")) != FORMAT_VERSION:
+                raise InputError(
+                    f"{folder} is a token cache of version {version}, and this ssd_jax reads "
+                    f"version {FORMAT_VERSION}. Upgrade ssd_jax."
+                )
+            contents = Contents(**record)
+            definition = (folder / _TOKENIZER).read_text(encoding="utf-8-sig")
+            cache = cls(folder, contents, Tokenizer(definition, contents.start_id, contents.end_id))
+            if cache.tokenizer.digest != contents.tokenizer_digest:
+                raise ValueError(f"its {_TOKENIZER} has changed")
+            for name in _ARRAYS:
+                if (folder / name).stat().st_size < cache._size(name):
+                    raise ValueError(f"{name} is cut short")
+        return cache
+
+    @classmethod
+    def create(cls, folder: Path, contents: Contents, tokenizer: Tokenizer) -> Self:
+        """An empty cache, in place of any that was there."""
+        # New files, since a run that is under way may have the old ones mapped.
+        for name in (_RECORD, *_ARRAYS):
+            (folder / name).unlink(missing_ok=True)
+        for name in _ARRAYS:
+            (folder / name).touch()
+        replace_text(folder / _TOKENIZER, tokenizer.definition)
+        cache = cls(folder, contents, tokenizer)
+        cache.commit()
+        return cache
+
+    @staticmethod
+    def check_free(folder: Path) -> None:
+        """Refuses a folder with files that aren't a cache's."""
+        if folder.is_file():
+            raise InputError(f"data.cache must be a folder, and {folder} is a file.")
+        names = {path.name for path in folder.glob("[!.]*")}
+        if names and not names & set(_ARRAYS):
+            raise InputError(f"{folder} has other files. Give data.cache a new or empty folder.")
+
+    @property
+    def document_count(self) -> int:
+        return self.contents.counts["train.ends"] + self.contents.counts["held_out.ends"]
+
+    def append(self, encoded: Sequence[list[int]], digests: Sequence[bytes]) -> None:
+        """Adds documents, which count only once they are committed."""
+        bound = bytes.fromhex(self.contents.held_out_bound)
+        is_held_out = [each <= bound for each in digests]
+        hashes = b"".join(each[:8] for each in itertools.compress(digests, is_held_out))
+        self._extend("held_out.hashes", np.frombuffer(hashes, ">u8"))
+        start, end = [self.tokenizer.start_id], [self.tokenizer.end_id]
+        for side, chosen in (("train", [not x for x in is_held_out]), ("held_out", is_held_out)):
+            wrapped = [start + ids + end for ids in itertools.compress(encoded, chosen)]
+            ends = np.fromiter(map(len, wrapped), np.int64).cumsum()
+            self._extend(f"{side}.ends", ends + self.contents.counts[f"{side}.tokens"])
+            ids = itertools.chain.from_iterable(wrapped)
+            self._extend(f"{side}.tokens", np.fromiter(ids, np.uint32))
+
+    def commit(self, **changes: Any) -> None:
+        self.contents = dataclasses.replace(self.contents, **changes)
+        record = {"format_version": FORMAT_VERSION, **dataclasses.asdict(self.contents)}
+        replace_text(self.folder / _RECORD, json.dumps(record, indent=2) + "\n")
+
+    def training(self) -> Documents:
+        return Documents(self._map("train.tokens"), self._map("train.ends"))
+
+    def held_out(self, enough_tokens: int) -> Documents | None:
+        """Distinct documents in the order of their hashes, which is a random one, in memory."""
+        if not self.contents.counts["held_out.ends"]:
+            return None
+        tokens, ends = self._map("held_out.tokens"), self._map("held_out.ends")
+        order = np.unique(self._map("held_out.hashes"), return_index=True)[1]
+        sizes = np.diff(ends, prepend=0)[order]
+        count = np.searchsorted(sizes.cumsum(), enough_tokens) + 1
+        pairs = zip(ends[order[:count]], sizes[:count], strict=True)
+        chosen = [tokens[end - size : end] for end, size in pairs]
+        return Documents(np.concatenate(chosen), sizes[:count].cumsum())
+
+    def _dtype(self, name: str) -> np.dtype:
+        token = "<u2" if self.tokenizer.vocab_size <= 2**16 else "<u4"
+        return np.dtype({"tokens": token, "ends": "<i8", "hashes": "<u8"}[name.split(".")[1]])
+
+    def _size(self, name: str) -> int:
+        return self.contents.counts[name] * self._dtype(name).itemsize
+
+    def _map(self, name: str) -> np.ndarray:
+        count = self.contents.counts[name]
+        return np.memmap(self.folder / name, self._dtype(name), "r", shape=count)
+
+    def _extend(self, name: str, values: np.ndarray) -> None:
+        with (self.folder / name).open("ab") as file:
+            file.truncate(self._size(name))
+            file.write(values.astype(self._dtype(name)).tobytes())
+            file.flush()
+            os.fsync(file.fileno())
+        self.contents.counts[name] += len(values)

@@ -1,0 +1,167 @@
+"""Brings a corpus's token cache up to date: begins it, goes on with it, or finds it done."""
+
+import dataclasses
+import hashlib
+import itertools
+import logging
+import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import filelock
+
+from ssd_jax._caches import cache_folder
+from ssd_jax._config import Config
+from ssd_jax._errors import InputError
+from ssd_jax.data import split
+from ssd_jax.data.cache import LOCK, Contents, TokenCache
+from ssd_jax.data.files import local_path
+from ssd_jax.data.sources import Corpus, has_source
+from ssd_jax.data.tokenizer import Tokenizer, build_tokenizer, from_hub
+
+log = logging.getLogger(__name__)
+
+# The tokenizer spreads a piece over all the cores. Its objects take far more memory than the text.
+_PIECE_DOCUMENTS, _PIECE_CHARACTERS = 50_000, 4 * 10**6
+_SECONDS_BETWEEN_REPORTS = 30
+
+
+def tokenize(
+    config: Config, tokenizer: Tokenizer | None = None, overwrite: bool = False
+) -> TokenCache:
+    """`tokenizer` is that of the weights which the run has already, if it has any.
+
+    A cache of other text or tokens is replaced, unless it is one that the user named.
+    """
+    if tokenizer is None and config.tokenizer.kind == "hub":
+        tokenizer = from_hub(config.tokenizer.name)
+    folder = _folder(config)
+    TokenCache.check_free(folder)
+    cache = None if overwrite else TokenCache.open(folder)
+    if cache and cache.contents.finished and not has_source(config.data):
+        _refuse_if_named(config, _other_settings(cache, config, tokenizer))
+        return cache
+
+    corpus = Corpus(config.data)
+    stamp = corpus.stamp()
+    is_current = cache and cache.contents.finished and cache.contents.stamp == stamp
+    if cache and is_current and not _other_settings(cache, config, tokenizer):
+        return cache  # with no lock, so it may be on a read-only disk
+
+    folder.mkdir(parents=True, exist_ok=True)
+    with _lock(folder):
+        cache = None if overwrite else TokenCache.open(folder)
+        try:
+            return _update(folder, cache, corpus, stamp, config, tokenizer)
+        except OSError as error:
+            raise InputError(
+                f"Can't write the token cache {folder}: {error.strerror}. "
+                "Mend that, and the same command goes on from here."
+            ) from error
+
+
+def _folder(config: Config) -> Path:
+    if config.data.cache:
+        return local_path(config.data.cache, "data.cache")
+    address, fraction = Corpus(config.data).address, config.data.validation_fraction
+    key = ascii([address, fraction, config.tokenizer, config.model.init_from])
+    return cache_folder() / "tokens" / hashlib.sha256(key.encode()).hexdigest()[:16]
+
+
+def _lock(folder: Path) -> filelock.AcquireReturnProxy:
+    lock = filelock.FileLock(folder / LOCK)
+    try:
+        return lock.acquire(blocking=False)
+    except filelock.Timeout:
+        log.info("Waiting for another process, which is preparing %s.", folder)
+        return lock.acquire()
+
+
+def _other_settings(cache: TokenCache, config: Config, tokenizer: Tokenizer | None) -> str:
+    if cache.contents.validation_fraction != config.data.validation_fraction:
+        return f"it has data.validation_fraction={cache.contents.validation_fraction}"
+    if tokenizer:
+        is_same = tokenizer.digest == cache.tokenizer.digest
+    else:
+        is_same = cache.contents.trained_with == dataclasses.asdict(config.tokenizer)
+    return "" if is_same else "it has another tokenizer"
+
+
+def _refuse_if_named(config: Config, difference: str) -> None:
+    if difference and config.data.cache:
+        raise InputError(
+            f"The token cache {config.data.cache} doesn't fit: {difference}. Give data.cache "
+            "another folder, or replace it with `python -m ssd_jax.prepare --overwrite`."
+        )
+
+
+def _update(
+    folder: Path,
+    cache: TokenCache | None,
+    corpus: Corpus,
+    stamp: str,
+    config: Config,
+    tokenizer: Tokenizer | None,
+) -> TokenCache:
+    if cache and cache.document_count:
+        if not (difference := _other_settings(cache, config, tokenizer)):
+            if _go_on(cache, corpus, stamp):
+                return cache
+            difference = "the text has changed"
+        _refuse_if_named(config, difference)
+        log.info("Tokenizing again, since %s.", difference)
+
+    documents = iter(corpus)
+    opening = split.opening(documents)
+    bound = split.held_out_bound(opening, config.data.validation_fraction)
+    trained_with = None if tokenizer else dataclasses.asdict(config.tokenizer)
+    if tokenizer is None:
+        training = [each for each in opening if split.digest(each) > bound]
+        tokenizer = build_tokenizer(config.tokenizer, training)
+    contents = Contents(
+        stamp=stamp,
+        validation_fraction=config.data.validation_fraction,
+        held_out_bound=bound.hex(),
+        trained_with=trained_with,
+        start_id=tokenizer.start_id,
+        end_id=tokenizer.end_id,
+        tokenizer_digest=tokenizer.digest,
+    )
+    cache = TokenCache.create(folder, contents, tokenizer)
+    _fill(cache, itertools.chain(opening, documents), split.Fingerprint())
+    return cache
+
+
+def _go_on(cache: TokenCache, corpus: Corpus, stamp: str) -> bool:
+    """Finishes the cache, unless the text is no longer what it holds."""
+    contents = cache.contents
+    if contents.finished and contents.stamp == stamp:
+        return True
+    log.info(f"Checking the {cache.document_count:,} documents in {cache.folder}.")
+    documents = iter(corpus)
+    so_far = split.Fingerprint(itertools.islice(documents, cache.document_count))
+    if str(so_far) != contents.fingerprint or (contents.finished and next(documents, None)):
+        return False
+    cache.commit(stamp=stamp)
+    _fill(cache, documents, so_far)
+    return True
+
+
+def _fill(cache: TokenCache, documents: Iterator[str], so_far: split.Fingerprint) -> None:
+    def encode_next() -> tuple[list[str], list[list[int]]]:
+        piece = split.take(documents, _PIECE_DOCUMENTS, _PIECE_CHARACTERS)
+        return piece, cache.tokenizer.encode(piece)
+
+    reported = time.monotonic()
+    with ThreadPoolExecutor(1) as thread:  # tokenizes a piece while the last is written
+        piece, encoded = encode_next()
+        while piece:
+            coming = thread.submit(encode_next)
+            cache.append(encoded, [so_far.add(document) for document in piece])
+            cache.commit(fingerprint=str(so_far))
+            if time.monotonic() - reported > _SECONDS_BETWEEN_REPORTS:
+                log.info(f"Tokenized {cache.document_count:,} documents into {cache.folder}.")
+                reported = time.monotonic()
+            piece, encoded = coming.result()
+    cache.commit(finished=True)

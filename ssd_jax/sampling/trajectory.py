@@ -1,0 +1,85 @@
+"""The steps by which a sample was denoised, and a picture of them."""
+
+import collections
+import dataclasses
+import html
+import itertools
+from collections.abc import Iterator
+
+import numpy as np
+from rich.cells import cell_len
+
+from ssd_jax._cli import printable
+from ssd_jax.data.tokenizer import Tokenizer
+from ssd_jax.sampling.watching import Frame
+
+_MOST_ROWS = 12  # of a block's picture
+_LETTER, _ROW, _MARGIN = 8, 20, 9  # in pixels, pixels and letters
+_FINAL, _PASSING = "#c9e7d0", "#eeeeee"
+
+
+@dataclasses.dataclass(frozen=True)
+class Trajectory:
+    """`blocks[b][s]` is the tokens of block b after step s. A notebook shows it as a picture."""
+
+    blocks: list[list[list[int]]]
+    _pieces: dict[int, str] = dataclasses.field(repr=False)
+
+    def svg(self) -> str:
+        """A row for each of a dozen steps of each block. Tokens that are final are green."""
+        shapes: list[str] = []
+        width = top = 0
+        for steps in self.blocks:
+            shown = np.unique(np.linspace(0, len(steps) - 1, _MOST_ROWS).round().astype(int))
+            words = [[self._word(token) for token in steps[step]] for step in shown]
+            sizes = [max(map(cell_len, column)) + 1 for column in zip(*words, strict=True)]
+            for step, row in zip(shown, words, strict=True):
+                is_final = np.equal(steps[step], steps[-1])
+                shapes += _row(f"step {step + 1}", row, sizes, is_final, top)
+                top += _ROW
+            width, top = max(width, _LETTER * (_MARGIN + sum(sizes))), top + _ROW // 2
+        return (
+            f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{top}" '
+            'font-family="monospace" font-size="13" fill="#111111">'
+            f'<rect width="{width}" height="{top}" fill="white"/>{"".join(shapes)}</svg>'
+        )
+
+    def _word(self, token: int) -> str:
+        return printable(self._pieces[token]).strip()
+
+    def _repr_svg_(self) -> str:
+        return self.svg()
+
+
+def _row(
+    label: str, words: list[str], sizes: list[int], is_final: np.ndarray, top: int
+) -> Iterator[str]:
+    line, left = top + _ROW - 6, _MARGIN * _LETTER
+    yield f'<text x="0" y="{line}" fill="#666666">{label}</text>'
+    for word, size, final in zip(words, sizes, is_final, strict=True):
+        yield (
+            f'<rect x="{left}" y="{top}" width="{size * _LETTER - 2}" height="{_ROW - 2}" '
+            f'fill="{_FINAL if final else _PASSING}"/>'
+            f'<text x="{left + 3}" y="{line}">{html.escape(word)}</text>'
+        )
+        left += size * _LETTER
+
+
+class Recorder:
+    """A watcher that keeps what it sees."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        self._frames: dict[tuple[int, int], list[Frame]] = collections.defaultdict(list)
+
+    def __call__(self, frame: Frame) -> None:
+        self._frames[frame.prompt, frame.sample].append(frame)
+
+    def take(self, prompt: int, sample: int) -> Trajectory:
+        frames = sorted(self._frames.pop((prompt, sample)))  # JAX doesn't promise their order
+        by_block = itertools.groupby(frames, lambda frame: frame.block)
+        tokens = {token for frame in frames for token in frame.tokens}
+        return Trajectory(
+            [[frame.tokens for frame in block] for _, block in by_block],
+            {token: self._tokenizer.piece(token) for token in tokens},
+        )

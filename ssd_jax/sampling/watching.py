@@ -1,0 +1,56 @@
+"""Passes each step's tokens out of the compiled sampler, to whoever is watching."""
+
+import contextlib
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jaxtyping import Array, Bool, Int
+
+
+class Frame(NamedTuple):
+    prompt: int
+    sample: int
+    block: int
+    step: int
+    tokens: list[int]
+
+
+Watcher = Callable[[Frame], None]
+# A compiled program knows its watcher by a number, so that a new one compiles nothing.
+_watchers: dict[int, Watcher] = {}
+_numbers = itertools.count()
+
+
+@contextlib.contextmanager
+def watched_by(watcher: Watcher | None) -> Iterator[Any]:
+    if watcher is None:
+        yield None
+        return
+    _watchers[number := next(_numbers)] = watcher
+    try:
+        yield np.int32(number)
+        jax.effects_barrier()
+    finally:
+        del _watchers[number]
+
+
+def show(
+    watcher: Int[Array, ""],
+    prompts: Int[Array, " batch"],
+    samples: Int[Array, " batch"],
+    block: Int[Array, ""],
+    step: Int[Array, ""],
+    tokens: Int[Array, "batch block"],
+    is_moving: Bool[Array, " batch"],
+) -> None:
+    jax.debug.callback(_deliver, watcher, prompts, samples, block, step, tokens, is_moving)
+
+
+def _deliver(*arrays: Any) -> None:
+    number, prompts, samples, block, step, tokens, is_moving = (x.tolist() for x in arrays)
+    if watcher := _watchers.get(number):  # it has left, if it was interrupted
+        for row in np.flatnonzero(is_moving):
+            watcher(Frame(prompts[row], samples[row], block, step, tokens[row]))

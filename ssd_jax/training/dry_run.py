@@ -1,0 +1,95 @@
+"""What a config would cost, from shapes alone. No weight is made, and no text is read."""
+
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import jax
+import jax.extend
+import numpy as np
+
+from ssd_jax import parallel
+from ssd_jax._config import Config
+from ssd_jax.data.dataset import Batch
+from ssd_jax.data.tokenizer import from_hub
+from ssd_jax.families.registry import FAMILIES
+from ssd_jax.training.start import outline
+from ssd_jax.training.step import Stepper
+
+# For a CPU, XLA drops the barriers that put off remat's second pass, and so saves no memory.
+_KEEP_BARRIERS = {"xla_disable_hlo_passes": "cse_barrier_expander"}
+
+
+class AbstractStep(NamedTuple):
+    stepper: Stepper
+    layout: parallel.Layout
+    function: Any
+    arguments: tuple[Any, Batch]  # the state, and rows as [devices, pieces, rows, ...]
+
+
+def abstract_step(config: Config, vocab_size: int) -> AbstractStep:
+    stepper = Stepper(FAMILIES[config.model.family].objective(config, vocab_size), config)
+    layout = parallel.Layout.of(config.train)
+    row = Batch(*(np.zeros(shape, np.int32) for shape in (config.model.max_length, (), ())))
+    function = layout.train_step(stepper.compute_gradients, stepper.apply_gradients)
+    arguments = layout.abstract(jax.eval_shape(stepper.init, {}), row)
+    return AbstractStep(stepper, layout, function, arguments)
+
+
+def product_flops(jaxpr: Any) -> int:
+    """Of the matrix products. XLA's own count takes a loop's body once, however often it runs."""
+    total = 0
+    for equation in jaxpr.eqns:
+        if equation.primitive.name == "dot_general":
+            (contracted, _), _ = equation.params["dimension_numbers"]
+            depth = math.prod(equation.invars[0].aval.shape[axis] for axis in contracted)
+            total += 2 * depth * equation.outvars[0].aval.size
+        inner = sum(map(product_flops, jax.extend.core.jaxprs_in_params(equation.params)))
+        total += inner * (equation.params["length"] if equation.primitive.name == "scan" else 1)
+    return total
+
+
+def step_flops(step: AbstractStep) -> int:
+    """Over all devices, with remat's second pass, the optimizer, and any rows that only pad."""
+    (state, rows), stepper = step.arguments, step.stepper
+    state = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), state)
+    own_rows = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), rows)
+    compute, gradients = jax.make_jaxpr(stepper.compute_gradients, return_shape=True)(
+        state, own_rows
+    )
+    apply = jax.make_jaxpr(stepper.apply_gradients)(state, gradients)
+    return rows.tokens.shape[0] * product_flops(compute.jaxpr) + product_flops(apply.jaxpr)
+
+
+def _gigabytes(count: float) -> str:
+    return f"{count / 1e9:,.3f} GB"
+
+
+def report(config: Config) -> Iterator[str]:
+    """Lines of text, the slow ones last."""
+    config, tokenizer = outline(config)
+    if tokenizer is None and config.tokenizer.kind == "hub":
+        tokenizer = from_hub(config.tokenizer.name)
+    vocab_size = tokenizer.vocab_size if tokenizer else config.tokenizer.vocab_size
+    step, train = abstract_step(config, vocab_size), config.train
+    state, layout, bound = step.arguments[0], step.layout, "" if tokenizer else " at most"
+
+    weights = sum(x.size for x in state.weights.values())
+    yield f"Parameters: {weights:,}{bound}, with a vocabulary of {vocab_size:,}{bound}"
+    yield f"Devices: {parallel.describe()}{', with sharded weights' * layout.is_sharded}"
+    yield (
+        f"A step: {train.batch_size:,} rows of {config.model.max_length:,} tokens. "
+        f"Each device takes {layout.pieces:,} × {layout.piece_rows:,} rows."
+    )
+    flops = step_flops(step)
+    yield f"FLOPs per step: {flops:.3e}, and {flops * train.steps:.3e} in {train.steps:,} steps"
+
+    on_cpu = jax.default_backend() == "cpu"
+    compiled = step.function.lower(*step.arguments).compile(_KEEP_BARRIERS if on_cpu else None)
+    plan = compiled.memory_analysis()
+    kept = plan.argument_size_in_bytes + plan.output_size_in_bytes - plan.alias_size_in_bytes
+    yield (
+        f"Memory per device: {_gigabytes(kept + plan.temp_size_in_bytes)}, of which "
+        f"{_gigabytes(kept)} is the state and the batch. "
+        f"This is the {jax.default_backend().upper()} compiler's plan."
+    )

@@ -1,0 +1,128 @@
+"""Starts or resumes a run: finds its weights and its tokens, and hands them to the loop."""
+
+import contextlib
+import dataclasses
+import logging
+import os
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax
+from ml_collections import ConfigDict
+
+from ssd_jax import parallel
+from ssd_jax._caches import keep_compiled_programs
+from ssd_jax._config import Config, check_config
+from ssd_jax._errors import InputError
+from ssd_jax._model import LanguageModel
+from ssd_jax.data.cache import TokenCache
+from ssd_jax.data.preparation import tokenize
+from ssd_jax.families.registry import FAMILIES
+from ssd_jax.nn.weights import Weights, check_shapes
+from ssd_jax.storage.checkpoints import Checkpoint, Damaged, Groups
+from ssd_jax.storage.run import RunDirectory
+from ssd_jax.storage.stored import StoredModel
+from ssd_jax.training.loop import Trainer
+from ssd_jax.training.start import read_start, shaped_like
+from ssd_jax.training.state import from_groups
+from ssd_jax.training.step import Stepper
+
+log = logging.getLogger(__name__)
+
+
+class _Saved(NamedTuple):
+    step: int = 0
+    checkpoint: Checkpoint | None = None
+    groups: Groups = {}
+
+
+def fit(config: ConfigDict | Mapping[str, Any], workdir: str | os.PathLike[str]) -> LanguageModel:
+    """Trains in `workdir`, going on from its latest checkpoint if it has one.
+
+    On several hosts, call `jax.distributed.initialize` first, and then this in every process.
+    """
+    checked = check_config(config.to_dict() if isinstance(config, ConfigDict) else config)
+    keep_compiled_programs()
+    run = RunDirectory(workdir)
+    with contextlib.ExitStack() as held:
+        with parallel.failing_together():
+            run.check_is_free()
+            if parallel.is_first():
+                held.enter_context(run.claimed())
+        with parallel.failing_together():
+            saved = _latest_sound(run)
+            checked, cache, given = _inputs(checked, run, saved)
+        _check_all_see_the_same(checked, cache, saved.step)
+
+        tokenizer, layout = cache.tokenizer, parallel.Layout.of(checked.train)
+        objective = FAMILIES[checked.model.family].objective(checked, tokenizer.vocab_size)
+        stepper = Stepper(objective, checked)
+        template, step = jax.eval_shape(stepper.init, {}), saved.step
+        if step:
+            state = layout.place(from_groups(saved.groups, step, template, str(run.folder)))
+            log.info("Found step %d of %d in %s.", step, checked.train.steps, run.folder)
+        else:
+            check_shapes(template.weights | given, template.weights, checked.model.init_from)
+            state = layout.create(stepper.init, given)
+        del saved, given  # the host's copy of the weights
+
+        if step < checked.train.steps:
+            _record(run, checked, cache, step)
+            state = Trainer(checked, run, cache, stepper, layout).train(state, step)
+    return LanguageModel(StoredModel(checked, tokenizer, parallel.to_host(state.sampling_weights)))
+
+
+def _latest_sound(run: RunDirectory) -> _Saved:
+    errors = []
+    for step in reversed(run.checkpoints.steps()):
+        try:
+            checkpoint = run.checkpoints.open(step)
+            groups = {name: checkpoint.read(name) for name in checkpoint.checksums}
+        except Damaged as error:
+            errors.append(error)
+            continue
+        return _Saved(step, checkpoint, groups)
+    if errors:  # starting afresh would be no service
+        raise errors[0]
+    return _Saved()
+
+
+def _inputs(config: Config, run: RunDirectory, saved: _Saved) -> tuple[Config, TokenCache, Weights]:
+    """The config as earlier weights shape it, the tokens, and any pretrained weights."""
+    # A resumed run needs nothing more from model.init_from, which may be gone by then.
+    start = read_start(config) if config.model.init_from and not saved.step else None
+    earlier = saved.checkpoint or start
+    if earlier and config.model.init_from:
+        config = shaped_like(config, earlier.config)
+    run.check_same_config(config, saved.step)
+    cache = tokenize(config, earlier.tokenizer if earlier else None)
+    run.check_same_text(cache.contents.fingerprint)
+    return config, cache, start.weights if start else {}
+
+
+def _check_all_see_the_same(config: Config, cache: TokenCache, step: int) -> None:
+    values = dataclasses.asdict(config)
+    seen = {
+        "configs": {name: section for name, section in values.items() if name != "data"},
+        "text": [cache.contents.fingerprint, cache.contents.held_out_bound, config.data.pack],
+        "tokenizers": cache.tokenizer.digest,
+        "checkpoints": step,
+    }
+    for index, theirs in enumerate(everyones := parallel.from_each_process(seen)):
+        for name in (name for name in seen if theirs[name] != everyones[0][name]):
+            raise InputError(
+                f"Processes 0 and {index} see different {name}. Each needs the same command, "
+                "the same data, and a work directory that they all share."
+            )
+
+
+def _record(run: RunDirectory, config: Config, cache: TokenCache, step: int) -> None:
+    with parallel.failing_together():
+        if parallel.is_first():
+            for later in (each for each in run.checkpoints.steps() if each > step):
+                moved = run.checkpoints.set_aside(later)
+                log.warning("The checkpoint of step %d is damaged, and is now %s.", later, moved)
+            run.write_record(config, cache.contents.fingerprint)
+    with parallel.failing_together():
+        if not run.exists():
+            raise InputError(f"The hosts don't share {run.folder}. Use a shared disk, or gs://.")

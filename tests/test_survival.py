@@ -1,0 +1,161 @@
+"""Kills, signals, full disks and damage. benchmarks/kills.py has the longer trial."""
+
+import resource
+import shutil
+import signal
+import threading
+import time
+
+import numpy as np
+import pytest
+from helpers import column, config_flags, files_of, finish, run_config, start_python, wait_until
+
+import ssd_jax
+from ssd_jax.storage import checkpoints, lease
+from ssd_jax.storage.run import RunDirectory
+from ssd_jax.training import loop
+from ssd_jax.training.metrics import Reporter
+
+
+def assert_same_run(workdir, expected):
+    found, wanted = (RunDirectory(path).checkpoints.open(12) for path in (workdir, expected))
+    for group in wanted.checksums:
+        np.testing.assert_equal(found.read(group), wanted.read(group))
+    assert column(workdir, "step") == column(expected, "step")
+
+
+def steps(workdir):
+    return RunDirectory(workdir).checkpoints.steps()
+
+
+def test_kills_during_saves_change_nothing(finished_run, tmp_path):
+    flags = config_flags(run_config(train={"eval_samples": 0, "keep_checkpoints": 1}))
+    for step in (4, 12):
+        process = start_python("-m", "ssd_jax.train", *flags, f"--workdir={tmp_path}")
+        wait_until((tmp_path / f"checkpoints/{step}.orbax-checkpoint-tmp").exists, process)
+        process.kill()
+        assert finish(process).returncode == -signal.SIGKILL
+    ssd_jax.fit(run_config(), tmp_path)
+    assert_same_run(tmp_path, finished_run)
+    assert not list(tmp_path.glob("checkpoints/*tmp"))
+
+
+@pytest.mark.parametrize(
+    "number, ending", [(signal.SIGTERM, SystemExit), (signal.SIGINT, KeyboardInterrupt)]
+)
+def test_a_signal_saves_the_step_that_it_came_in(
+    finished_run, tmp_path, monkeypatch, number, ending
+):
+    calls, handler = iter(range(1, 13)), signal.getsignal(number)
+    with monkeypatch.context() as patch, pytest.raises(ending):
+        patch.setattr(
+            Reporter,
+            "advance_when_ready",
+            lambda *_: next(calls) == 7 and signal.raise_signal(number),
+        )
+        ssd_jax.fit(run_config(), tmp_path)
+    assert steps(tmp_path) == [4, 7] and signal.getsignal(number) is handler
+    ssd_jax.fit(run_config(), tmp_path)
+    assert_same_run(tmp_path, finished_run)
+
+
+def test_training_goes_on_during_a_save_and_nothing_is_removed_until_it_ends(tmp_path, monkeypatch):
+    trained_on, finish_save, seen = threading.Event(), checkpoints.Saver._finish, []
+
+    def slow(self, step, *rest):
+        if step == 8:
+            seen.append((trained_on.wait(60), 4 in steps(tmp_path)))
+        finish_save(self, step, *rest)
+
+    monkeypatch.setattr(checkpoints.Saver, "_finish", slow)
+    monkeypatch.setattr(Reporter, "write", lambda _, row: row["step"] == 10 and trained_on.set())
+    ssd_jax.fit(run_config(train={"keep_checkpoints": 1, "eval_samples": 0}), tmp_path)
+    assert seen == [(True, True)] and steps(tmp_path) == [12]
+
+
+def test_the_best_checkpoint_outlives_later_ones_and_a_resume(run, monkeypatch):
+    best = ssd_jax.load(run).generate(num_samples=2)
+    monkeypatch.setattr(loop.Trainer, "_scores", lambda _, __, step: {"held_out/loss": step})
+    ssd_jax.fit(run_config(train={"steps": 20, "keep_checkpoints": 1, "eval_samples": 0}), run)
+    assert steps(run) == [12, 20]
+    for name in ("best", "12"):
+        assert ssd_jax.load(run / "checkpoints" / name).generate(num_samples=2) == best
+    with pytest.raises(ssd_jax.InputError, match="no checkpoint 8. It has: best, 12, 20"):
+        ssd_jax.load(run / "checkpoints/8")
+
+
+def test_a_save_that_finds_no_room_loses_no_checkpoint(run, finished_run, monkeypatch):
+    """A limit on the size of files makes the real writes fail, as a full disk would."""
+    shutil.rmtree(run / "checkpoints/12")
+    before, save = files_of(run / "checkpoints"), checkpoints.Saver.save
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+
+    def save_with_no_room(self, *arguments):
+        resource.setrlimit(resource.RLIMIT_FSIZE, (2000, limits[1]))
+        try:
+            save(self, *arguments)
+            self.wait()
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+    with monkeypatch.context() as patch, pytest.raises(ssd_jax.InputError, match="save step 12"):
+        patch.setattr(checkpoints.Saver, "save", save_with_no_room)
+        ssd_jax.fit(run_config(train={"keep_checkpoints": 1}), run)
+    assert steps(run) == [4, 8] and before.items() <= files_of(run / "checkpoints").items()
+    ssd_jax.fit(run_config(), run)
+    assert_same_run(run, finished_run)
+
+
+def damage(checkpoint):
+    for path in (checkpoint / "optimizer").rglob("d/*"):
+        path.write_bytes(path.read_bytes()[:-50])
+
+
+def test_a_damaged_latest_checkpoint_is_set_aside(run, finished_run, caplog):
+    damage(run / "checkpoints/12")
+    ssd_jax.fit(run_config(), run)
+    assert_same_run(run, finished_run)
+    assert "step 12 is damaged" in caplog.text and (run / "checkpoints/12.damaged").is_dir()
+
+
+def test_a_run_with_no_sound_checkpoint_is_left_as_it_is(run):
+    for step in steps(run):
+        damage(run / "checkpoints" / str(step))
+    before = files_of(run)
+    with pytest.raises(ssd_jax.InputError, match="12 is damaged"):
+        ssd_jax.fit(run_config(), run)
+    assert files_of(run) == before
+
+
+def test_a_checkpoint_that_was_never_committed_does_not_count(run):
+    """In a bucket it has its final name from the start."""
+    (run / "checkpoints/12/commit_success.txt").unlink()
+    assert steps(run) == [4, 8]
+
+
+class TestLease:
+    """On a disk, through the same tensorstore calls as in a bucket."""
+
+    @pytest.fixture
+    def url(self, tmp_path, monkeypatch):
+        monkeypatch.setattr(lease, "_SECONDS_BETWEEN_RENEWALS", 0.01)
+        return f"file://{tmp_path}"
+
+    def test_a_living_holder_keeps_it(self, url, tmp_path, monkeypatch):
+        def until_renewed(_):
+            before = (tmp_path / ".lease").read_bytes()
+            while (tmp_path / ".lease").read_bytes() == before:
+                threading.Event().wait(0.01)
+
+        monkeypatch.setattr(time, "sleep", until_renewed)
+        with lease.leased(url) as lost, pytest.raises(lease.Taken), lease.leased(url):
+            pass
+        assert not lost.is_set() and not (tmp_path / ".lease").exists()
+
+    def test_a_dead_holder_loses_it_and_a_stalled_one_finds_out(self, url, tmp_path):
+        (tmp_path / ".lease").write_text("killed")
+        with lease.leased(url) as lost:
+            assert (tmp_path / ".lease").read_bytes() != b"killed"
+            while not lost.wait(0.05):
+                (tmp_path / ".lease").write_text("taken over")
+        assert (tmp_path / ".lease").exists()
