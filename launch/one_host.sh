@@ -4,7 +4,7 @@
 #   launch/one_host.sh [OPTION...] WORKDIR --config CONFIG [OVERRIDE...]
 #
 #   --processes N   one for each GPU (default: one for them all)
-#   --port PORT     on 127.0.0.1, where the processes meet (default: 12355)
+#   --port PORT     on 127.0.0.1, where the processes meet (default: 12355); one for each job
 #   --python PATH   (default: $PYTHON, or python)
 #   --log FILE      gets the output (default: WORKDIR.log, or for gs:// its last part here)
 #   --print         show the commands, and run nothing

@@ -53,12 +53,21 @@ class _Handler(logging.Handler):
         print(prefix + printable(record.getMessage()), file=sys.stderr)
 
 
+def _report_unraisable(failure: "sys.UnraisableHookArgs") -> None:
+    """When one of Orbax's writes fails, each of the others adds a traceback that says nothing."""
+    if str(failure.exc_value) != "Event loop is closed":
+        sys.__unraisablehook__(failure)
+
+
 def run(main: Callable[[], None]) -> None:
     """Runs a command. A user's mistake ends in a message, and a bug in a traceback."""
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # that torch is absent
     logger = logging.getLogger("ssd_jax")
     logger.handlers, logger.propagate = [_Handler()], False
     logger.setLevel(logging.INFO)
+    for name in ("absl", "asyncio"):  # Orbax logs a traceback for each error that it also raises
+        logging.getLogger(name).setLevel(logging.CRITICAL)
+    sys.unraisablehook = _report_unraisable
     try:
         main()
     except BrokenPipeError:  # as with `| head`

@@ -1,6 +1,8 @@
 """The error that stands for a mistake the user can mend."""
 
 import contextlib
+import os
+import re
 from collections.abc import Iterator
 
 
@@ -20,5 +22,8 @@ def explained(summary: str, mend: str = "", kind: type[InputError] = InputError)
     except InputError:
         raise
     except Exception as error:
-        cause = (str(error).strip() or type(error).__name__).splitlines()[0][:200]
+        cause = (str(error).strip() or type(error).__name__).splitlines()[0]
+        # tensorstore names the system's error, such as a full disk, only after long paths.
+        code = re.search(r"os_error_code='(\d+)'", str(error))
+        cause = os.strerror(int(code[1])) if code else cause[:200]
         raise kind(f"{summary}: {cause.rstrip('.')}. {mend}".strip()) from error

@@ -1,11 +1,19 @@
 """The flags that make several processes one job, which `train` and `sample` share."""
 
 import argparse
+import hashlib
 import logging
+import os
 import re
-import signal
+import tempfile
+from pathlib import Path
+
+import filelock
 
 from ssd_jax._errors import InputError, explained
+
+_SCHEDULERS_PLACE = ("SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_PROCID", "OMPI_COMM_WORLD_RANK")
+_held: list[object] = []  # for as long as the process lives
 
 
 def add_to(parser: argparse.ArgumentParser) -> None:
@@ -16,7 +24,19 @@ def add_to(parser: argparse.ArgumentParser) -> None:
     add("--process_id", type=int, help="with --coordinator; from 0")
 
 
-def join(args: argparse.Namespace, stops_at_once: bool = False) -> bool:
+def _take_place(coordinator: str | None, index: int | None) -> None:
+    """JAX ends a running job when a second process claims a place in it."""
+    place = [os.getuid(), coordinator, index, *map(os.environ.get, _SCHEDULERS_PLACE)]
+    name = hashlib.sha256(ascii(place).encode()).hexdigest()[:16]
+    lock = filelock.FileLock(Path(tempfile.gettempdir(), f"ssd_jax_{name}.lock"))
+    try:
+        _held.append(lock.acquire(blocking=False))
+    except filelock.Timeout:
+        mend = "Give this job another port." if coordinator else "Stop that one first."
+        raise InputError(f"A job that is running here has this process's place. {mend}") from None
+
+
+def join(args: argparse.Namespace) -> bool:
     """Returns whether this process is the one that prints."""
     given = args.coordinator, args.num_processes, args.process_id
     if given == (None, None, None):
@@ -24,13 +44,12 @@ def join(args: argparse.Namespace, stops_at_once: bool = False) -> bool:
             return True
     elif None in given or not re.fullmatch(r"\S+:\d+", args.coordinator):
         raise InputError("--coordinator HOST:PORT, --num_processes and --process_id go together.")
+    _take_place(args.coordinator, args.process_id)
     from ssd_jax import parallel  # after --help, since it imports JAX
 
     mend = "Check --coordinator, --num_processes and --process_id, or give them."
     with explained("Can't join the other processes", mend):
         parallel.join(*given)
-    if stops_at_once:  # JAX has taken SIGTERM, for a trainer to save on
-        signal.signal(signal.SIGTERM, signal.SIG_DFL)
     if not parallel.is_first():
         logging.getLogger("ssd_jax").setLevel(logging.ERROR)
     return parallel.is_first()

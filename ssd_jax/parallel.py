@@ -8,7 +8,7 @@ mean "nothing here".
 """
 
 import contextlib
-import itertools
+import functools
 import json
 import math
 from collections import deque
@@ -28,12 +28,13 @@ Tree = TypeVar("Tree")
 _AXIS = "devices"
 _BATCHES_AHEAD = 2
 _SECONDS_TO_LEAVE = 60  # that a process which has failed waits for the others
-_notice_checks = itertools.count()
 
 
 def join(coordinator: str | None, process_count: int | None, index: int | None) -> None:
     """Joins the other processes. With no `coordinator`, JAX asks the TPU pod or the scheduler."""
     is_loopback = coordinator is not None and coordinator.startswith(("127.", "localhost:"))
+    # It would swallow SIGTERM until a training step asks for it, which may be hours away, or never.
+    jax.config.update("jax_enable_preemption_service", False)
     jax.distributed.initialize(
         coordinator,
         process_count,
@@ -90,9 +91,15 @@ def failing_together() -> Iterator[None]:
         raise InputError(message)
 
 
-def agree_to_stop() -> bool:
-    """Call it after each step. Once any process has had SIGTERM, it is true at one step for all."""
-    return multihost_utils.reached_preemption_sync_point(next(_notice_checks))
+def vote(yes: bool) -> Any:
+    """Whether any process says yes. It is queued on the devices, and reading it waits for them."""
+    own = np.full(jax.local_device_count(), yes, np.int32)
+    return _largest()(jax.make_array_from_process_local_data(_sharding(_AXIS), own))
+
+
+@functools.cache
+def _largest() -> Callable[[jax.Array], jax.Array]:
+    return jax.jit(jax.numpy.max, out_shardings=_sharding())
 
 
 def _sharding(*axes: str | None) -> NamedSharding:

@@ -190,7 +190,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         records = read_prompts(args.prompts)
     else:
         records = [Record(text, {}) for text in args.prompt or [""]]
-    prints = _process_flags.join(args, stops_at_once=True)
+    prints = _process_flags.join(args)
     from ssd_jax import parallel
 
     with parallel.failing_together():

@@ -66,11 +66,15 @@ def test_sharded_weights_take_over_a_run_from_one_device_and_hand_it_back(run, f
     assert_same_losses(run, finished_run)
 
 
-def test_a_signal_to_one_process_saves_and_stops_both(finished_run, tmp_path):
+def test_a_repeated_command_is_refused_and_a_signal_to_one_process_saves_and_stops_both(
+    finished_run, tmp_path
+):
     train = {"steps": 10**6, "checkpoint_every": 10**6, "eval_samples": 0}
     pair = start_training(tmp_path, shard_weights=True, rows_at_once=1, **train)
     wait_until((tmp_path / "metrics.jsonl").exists, *pair)
-    pair[1].send_signal(signal.SIGINT)
+    repeated = finish(start_python(*pair[1].args[1:]))
+    assert "error: A job that is running here has this process's place" in repeated.stderr
+    pair[1].send_signal(signal.SIGTERM)
     first, _ = finish_pair(pair, status=143)
     (step,) = RunDirectory(tmp_path).checkpoints.steps()
     assert f"Saved step {step}." in first.stderr

@@ -6,11 +6,16 @@ import signal
 import threading
 import time
 
+import fsspec
 import numpy as np
 import pytest
+from fsspec.implementations.memory import MemoryFileSystem
 from helpers import column, config_flags, files_of, finish, run_config, start_python, wait_until
+from tensorboardX import SummaryWriter
 
 import ssd_jax
+from ssd_jax._config import check_config
+from ssd_jax._files import append_text
 from ssd_jax.storage import checkpoints, lease
 from ssd_jax.storage.run import RunDirectory
 from ssd_jax.training import loop
@@ -50,7 +55,7 @@ def test_a_signal_saves_the_step_that_it_came_in(
     with monkeypatch.context() as patch, pytest.raises(ending):
         patch.setattr(
             Reporter,
-            "advance_when_ready",
+            "advance",
             lambda *_: next(calls) == 7 and signal.raise_signal(number),
         )
         ssd_jax.fit(run_config(), tmp_path)
@@ -98,7 +103,7 @@ def test_a_save_that_finds_no_room_loses_no_checkpoint(run, finished_run, monkey
         finally:
             resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
-    with monkeypatch.context() as patch, pytest.raises(ssd_jax.InputError, match="save step 12"):
+    with monkeypatch.context() as patch, pytest.raises(ssd_jax.InputError, match="12.*too large"):
         patch.setattr(checkpoints.Saver, "save", save_with_no_room)
         ssd_jax.fit(run_config(train={"keep_checkpoints": 1}), run)
     assert steps(run) == [4, 8] and before.items() <= files_of(run / "checkpoints").items()
@@ -115,7 +120,22 @@ def test_a_damaged_latest_checkpoint_is_set_aside(run, finished_run, caplog):
     damage(run / "checkpoints/12")
     ssd_jax.fit(run_config(), run)
     assert_same_run(run, finished_run)
-    assert "step 12 is damaged" in caplog.text and (run / "checkpoints/12.damaged").is_dir()
+    assert "12 is damaged: " in caplog.text and (run / "checkpoints/12.damaged").is_dir()
+
+
+def test_a_failure_that_may_pass_is_not_taken_for_damage(run, monkeypatch):
+    def fail(*_):
+        raise ValueError("Can't read") from ValueError("UNAVAILABLE: the server is busy")
+
+    monkeypatch.setattr(checkpoints._orbax(), "load_checkpointables", fail)
+    with pytest.raises(ssd_jax.InputError, match="12 can't be read just now: UNAVAILABLE"):
+        ssd_jax.fit(run_config(), run)
+
+
+def test_a_run_outlives_tensorboard(run, monkeypatch, caplog):
+    monkeypatch.setattr(SummaryWriter, "add_scalar", lambda *_: 1 / 0)
+    ssd_jax.fit(run_config(train={"steps": 14, "eval_samples": 0}), run)
+    assert steps(run)[-1] == 14 and "TensorBoard gets no more" in caplog.text
 
 
 def test_a_run_with_no_sound_checkpoint_is_left_as_it_is(run):
@@ -131,6 +151,34 @@ def test_a_checkpoint_that_was_never_committed_does_not_count(run):
     """In a bucket it has its final name from the start."""
     (run / "checkpoints/12/commit_success.txt").unlink()
     assert steps(run) == [4, 8]
+
+
+class Bucket(MemoryFileSystem):
+    """Stands in for gcsfs. As there, a file can't be added to."""
+
+    protocol, store, pseudo_dirs = "gs", {}, [""]
+
+    @classmethod
+    def _strip_protocol(cls, path):
+        return super()._strip_protocol(path.removeprefix("gs://"))
+
+    def _open(self, path, mode="rb", **settings):
+        return super()._open(path, mode.replace("a", "w"), **settings)
+
+
+def test_a_runs_own_files_in_a_mock_bucket(monkeypatch):
+    monkeypatch.setattr(fsspec, "filesystem", lambda *_, **__: Bucket())
+    monkeypatch.setenv("EPATH_USE_TF", "false")
+    run, config = RunDirectory("gs://mock/run"), check_config(run_config())
+    run.check_is_free()
+    assert not run.exists()
+    run.write_record(config, "text")
+    for line in ("a\n", "b\n"):
+        append_text(run.metrics, line)
+    for name in ("4/commit_success.txt", "8/weights/half"):
+        (run.checkpoints.folder / name).write_text("x")
+    assert run.read_record() == (config, "text") and run.metrics.read_text() == "a\nb\n"
+    assert run.checkpoints.steps() == [4] and str(run.checkpoints.folder).startswith("gs://mock")
 
 
 class TestLease:

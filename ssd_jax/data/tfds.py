@@ -8,6 +8,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import filelock
+
 from ssd_jax._config import DataConfig
 from ssd_jax._errors import InputError, explained
 from ssd_jax.data.files import check_length, find_column, no_column
@@ -43,12 +45,15 @@ class TfdsDataset:
             with (
                 explained(f"Can't download and prepare the TFDS dataset {self.address}"),
                 contextlib.redirect_stdout(sys.stderr),  # its progress
+                # A job's other processes wait here, and then find it built.
+                filelock.FileLock(f"{builder.data_dir}.lock"),
             ):
                 # The default format, and the copies on Google's servers, need TensorFlow.
                 builder.download_and_prepare(
                     file_format="array_record",
                     download_config=tfds.download.DownloadConfig(try_download_gcs=False),
                 )
+                builder.info.read_from_directory(builder.data_dir)
         return builder
 
     def __iter__(self) -> Iterator[str]:

@@ -3,6 +3,8 @@
 import contextlib
 import dataclasses
 import itertools
+import re
+import traceback
 from collections.abc import Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
@@ -20,10 +22,15 @@ from ssd_jax.storage.stored import StoredModel
 Groups = Mapping[str, Mapping[str, Any]]
 # Orbax writes this last. On a disk it then renames the folder, but in a bucket it can't.
 _COMMITTED, _DRAFT_SUFFIX = "commit_success.txt", ".orbax-checkpoint-tmp"
+# Python's errors and tensorstore's that say nothing of the checkpoint itself.
+_MAY_PASS = re.compile(
+    r"\b((Memory|Permission|Timeout|Connection\w*|Http)Error\b|Input/output error|UNAVAILABLE"
+    r"|DEADLINE_EXCEEDED|RESOURCE_EXHAUSTED|PERMISSION_DENIED|UNAUTHENTICATED).{0,200}"
+)
 
 
 class Damaged(InputError):
-    """A checkpoint can't be read, and not for being of a later format."""
+    """A checkpoint can't be read, and won't be by another try or a later release."""
 
 
 def _orbax() -> Any:
@@ -42,7 +49,13 @@ def _reading(path: epath.Path) -> Iterator[None]:
         context.multiprocessing.barrier_sync_key_prefix = f"read_{parallel.process_index()}"
     mend = "Move it away to fall back on the one before."
     with explained(f"The checkpoint {path} is damaged", mend, Damaged), context:
-        yield
+        try:
+            yield
+        except Exception as error:
+            told = "".join(traceback.format_exception(error))  # Orbax wraps the causes
+            if passing := _MAY_PASS.search(told):
+                raise InputError(f"{path} can't be read just now: {passing[0]}") from error
+            raise
 
 
 class Checkpoint(NamedTuple):

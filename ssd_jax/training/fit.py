@@ -81,6 +81,8 @@ def _latest_sound(run: RunDirectory) -> _Saved:
         except Damaged as error:
             errors.append(error)
             continue
+        for each in errors:
+            log.warning("%s", str(each).partition(" Move it")[0])
         return _Saved(step, checkpoint, groups)
     if errors:  # starting afresh would be no service
         raise errors[0]
@@ -121,7 +123,7 @@ def _record(run: RunDirectory, config: Config, cache: TokenCache, step: int) -> 
         if parallel.is_first():
             for later in (each for each in run.checkpoints.steps() if each > step):
                 moved = run.checkpoints.set_aside(later)
-                log.warning("The checkpoint of step %d is damaged, and is now %s.", later, moved)
+                log.warning("Moved the checkpoint of step %d to %s.", later, moved)
             run.write_record(config, cache.contents.fingerprint)
     with parallel.failing_together():
         if not run.exists():

@@ -26,9 +26,6 @@ from ssd_jax.training.step import Stepper, StepReport
 
 log = logging.getLogger(__name__)
 
-# Enough to keep the devices busy. With more queued, a save on SIGTERM would come too late.
-_MOST_STEPS_AHEAD = 4
-
 
 class Trainer:
     def __init__(
@@ -71,13 +68,14 @@ class Trainer:
             held.callback(self.saver.wait)
             reporter = held.enter_context(Reporter(self.run, first, train.steps))
             for step, rows in zip(steps, self.layout.prefetch(make_rows, steps), strict=True):
+                must_stop = stop.ask()
                 state, report = self.take_step(state, rows)
+                # One queued step keeps the devices busy. More would delay a save on SIGTERM.
+                jax.block_until_ready([each.loss for each in reports[-1:]])
                 reports.append(report)
-                if len(reports) > _MOST_STEPS_AHEAD:
-                    jax.block_until_ready(reports[-1 - _MOST_STEPS_AHEAD].loss)
-                reporter.advance_when_ready(report.loss)
+                reporter.advance()
 
-                stops = stop.is_due() and step < train.steps
+                stops = must_stop() and step < train.steps
                 logs, evaluates, saves = (
                     step % every == 0 or step == train.steps
                     for every in (train.log_every, train.eval_every, train.checkpoint_every)

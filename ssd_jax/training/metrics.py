@@ -1,11 +1,11 @@
 """Where a run reports: `metrics.jsonl`, TensorBoard, and a progress bar."""
 
+import contextlib
 import json
 import logging
-from collections import deque
+from collections.abc import Iterator
 from typing import Any, Self
 
-import jax
 from etils import epath
 from tensorboardX import SummaryWriter
 
@@ -27,6 +27,43 @@ def _forget_after(path: epath.Path, step: int) -> None:
         replace_text(path, "".join(kept))
 
 
+class _Board:
+    """TensorBoard's copy of the metrics. No failure of it is worth stopping a run for."""
+
+    def __init__(self, folder: epath.Path, first_step: int) -> None:
+        self._writer: Any = None
+        with self._tolerated():
+            # Absolute, or tensorboardX would take a colon in it for a cloud's prefix.
+            place = str(folder if is_remote(folder) else folder.resolve())
+            self._writer = SummaryWriter(place, purge_step=first_step + 1)
+
+    def write(self, row: dict[str, Any]) -> None:
+        if self._writer is None:
+            return
+        with self._tolerated():
+            for name, value in row.items():
+                if name == "samples":
+                    # Indented, because TensorBoard would read the text as Markdown.
+                    lines = (f"    {line}" for line in "\n".join(value).splitlines())
+                    self._writer.add_text(name, "\n".join(lines), row["step"])
+                elif name != "step":
+                    self._writer.add_scalar(name, value, row["step"])
+            self._writer.flush()
+
+    def close(self) -> None:
+        if self._writer is not None:
+            with self._tolerated():
+                self._writer.close()
+
+    @contextlib.contextmanager
+    def _tolerated(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # in a bucket, these are the cloud library's own
+            log.warning("TensorBoard gets no more until the run is resumed: %.200s", error)
+            self._writer = None
+
+
 class Reporter:
     """Only the first process reports."""
 
@@ -34,12 +71,9 @@ class Reporter:
         self._path, self._last_step, self._is_on = run.metrics, last_step, parallel.is_first()
         if self._is_on:
             _forget_after(run.metrics, first_step)
-            # Absolute, or tensorboardX would take a colon in it for a cloud's prefix.
-            folder = run.tensorboard if is_remote(run.folder) else run.tensorboard.resolve()
-            self._board = SummaryWriter(str(folder), purge_step=first_step + 1)
+            self._board = _Board(run.tensorboard, first_step)
         self._bar = progress_bar(self._is_on)
         self._task = self._bar.add_task("", total=last_step, completed=first_step)
-        self._running: deque[Any] = deque()
 
     def __enter__(self) -> Self:
         self._bar.start()
@@ -50,30 +84,17 @@ class Reporter:
         if self._is_on:
             self._board.close()
 
-    def advance_when_ready(self, result: jax.Array) -> None:
-        """Counts a step once the devices have its `result`, without waiting for them."""
-        self._running.append(result)
-        while self._running and self._running[0].is_ready():
-            self._running.popleft()
-            self._bar.advance(self._task)
+    def advance(self) -> None:
+        self._bar.advance(self._task)
 
     def write(self, row: dict[str, Any]) -> None:
-        self._running.clear()
         if not self._is_on:
             return
         with explained(f"Can't write {self._path}", "The checkpoints are kept."):
             append_text(self._path, json.dumps(row) + "\n")
-        step = row["step"]
-        self._bar.update(self._task, completed=step)
-        for name, value in row.items():
-            if name == "samples":
-                # Indented, because TensorBoard would read the text as Markdown.
-                lines = "\n".join(value).splitlines()
-                self._board.add_text(name, "\n".join(f"    {line}" for line in lines), step)
-            elif name != "step":
-                self._board.add_scalar(name, value, step)
-        self._board.flush()
+        self._board.write(row)
 
+        step = row["step"]
         held_out = f"  held-out {row['held_out/loss']:.3f}" if "held_out/loss" in row else ""
         minutes, seconds = divmod(round((self._last_step - step) / row["steps_per_second"]), 60)
         log.info(

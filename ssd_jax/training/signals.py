@@ -1,8 +1,8 @@
 """Turns SIGTERM and Ctrl-C into a request to save and stop."""
 
-import os
 import signal
 import threading
+from collections.abc import Callable
 from typing import Any, NoReturn, Self
 
 from ssd_jax import parallel
@@ -14,9 +14,8 @@ class StopRequest:
         self._handlers_before: dict[int, Any] = {}
 
     def __enter__(self) -> Self:
-        # With several processes JAX has SIGTERM, and tells them all.
-        numbers = [signal.SIGINT, signal.SIGTERM] if parallel.is_alone() else [signal.SIGINT]
         if threading.current_thread() is threading.main_thread():  # no other may set a handler
+            numbers = signal.SIGINT, signal.SIGTERM
             self._handlers_before = {each: signal.signal(each, self._note) for each in numbers}
         return self
 
@@ -25,19 +24,19 @@ class StopRequest:
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
     def _note(self, number: int, _: object) -> None:
-        if not parallel.is_alone():
-            os.kill(os.getpid(), signal.SIGTERM)
-        elif number == self._signal == signal.SIGINT:
+        if number == self._signal == signal.SIGINT:
             raise KeyboardInterrupt  # a second Ctrl-C doesn't wait
-        else:
-            self._signal = number
+        self._signal = number
 
-    def is_due(self) -> bool:
-        """Every process asks after every step."""
-        return self._signal is not None if parallel.is_alone() else parallel.agree_to_stop()
+    def ask(self) -> Callable[[], bool]:
+        """Every process asks before it queues a step, and all get the same answer afterwards."""
+        if parallel.is_alone():
+            return lambda: self._signal is not None
+        votes = parallel.vote(self._signal is not None)
+        return lambda: bool(votes)
 
     def exit(self) -> NoReturn:
         """Ends as the signal would have."""
-        if self._signal == signal.SIGINT:
+        if self._signal == signal.SIGINT and parallel.is_alone():
             raise KeyboardInterrupt
         raise SystemExit(128 + signal.SIGTERM)
