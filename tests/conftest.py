@@ -2,7 +2,6 @@ import importlib.metadata
 import importlib.util
 import os
 import shutil
-import tempfile
 from pathlib import Path
 
 import pytest
@@ -32,12 +31,12 @@ def caches(tmp_path_factory):
     import jax
 
     user_cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    with tempfile.TemporaryDirectory() as folder:
-        os.environ["JAX_COMPILATION_CACHE_DIR"] = folder
-        os.environ.setdefault("HF_HOME", str(user_cache / "huggingface"))
-        os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
-        jax.config.update("jax_compilation_cache_dir", folder)
-        yield
+    own = tmp_path_factory.getbasetemp()
+    compiled = str((own.parent if "PYTEST_XDIST_WORKER" in os.environ else own) / "compiled")
+    os.environ["JAX_COMPILATION_CACHE_DIR"] = compiled
+    os.environ.setdefault("HF_HOME", str(user_cache / "huggingface"))
+    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
+    jax.config.update("jax_compilation_cache_dir", compiled)
 
 
 @pytest.fixture(scope="session")

@@ -129,12 +129,22 @@ class RunDirectory:
                     if is_remote(self.folder):
                         self._claim_lost = held.enter_context(lease.leased(str(self.folder)))
                     else:
-                        self.folder.mkdir(parents=True, exist_ok=True)
-                        lock = filelock.FileLock(self.folder / ".lock")
-                        held.enter_context(lock.acquire(blocking=False))
+                        held.enter_context(self._locked())
                 except (filelock.Timeout, lease.Taken):
                     raise InputError(f"Another process is training in {self.folder}.") from None
             yield
+
+    @contextlib.contextmanager
+    def _locked(self) -> Iterator[None]:
+        is_new, lock = not self.folder.exists(), self.folder / ".lock"
+        self.folder.mkdir(parents=True, exist_ok=True)
+        with filelock.FileLock(lock).acquire(blocking=False):
+            try:
+                yield
+            finally:
+                with contextlib.suppress(OSError):  # a run that never began leaves no folder
+                    if is_new and list(self.folder.iterdir()) == [lock]:
+                        self.folder.rmtree()
 
     def check_still_claimed(self) -> None:
         if self._claim_lost.is_set():
