@@ -1,4 +1,4 @@
-"""The recipe of the bundled `demo`: restaurant descriptions from the E2E NLG corpus.
+"""Restaurant descriptions from the E2E NLG corpus. The bundled `demo` starts from this recipe.
 
 Downloads the official training file, unless `data.path` names a copy.
 """

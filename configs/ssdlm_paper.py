@@ -36,6 +36,7 @@ def get_config() -> ConfigDict:
         self_conditioning=False,
         noise="dense",
         time_init=1.0,
+        next_token_weight=0.0,
     )
     config.optimizer.update(
         name="adamw",

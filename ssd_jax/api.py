@@ -11,6 +11,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int
 from ml_collections import ConfigDict, FrozenConfigDict
 
@@ -19,6 +20,7 @@ from ssd_jax.config.rules import check_value
 from ssd_jax.config.sections import SEED, Config
 from ssd_jax.data.dataset import Batch, batch_of_texts
 from ssd_jax.data.tokenizer import Tokenizer
+from ssd_jax.evaluation import likelihood
 from ssd_jax.families.embedding.control.classifier import LatentClassifier
 from ssd_jax.families.registry import family_of, open_model
 from ssd_jax.families.text_codec import encode_prompt
@@ -177,6 +179,9 @@ class LanguageModel:
         fluency_weight: float | None = None,
         shortest_gap: int | None = None,
         longest_gap: int | None = None,
+        verify: bool | None = None,
+        next_token: bool | None = None,
+        draft_length: int | None = None,
     ) -> list[Sample]:
         """Continues each prompt `num_samples` times, in order. An empty prompt is unconditional.
 
@@ -195,6 +200,9 @@ class LanguageModel:
                 lines may hold, such as "food=Japanese" or {"pos": [...], "attribute": {...}}.
             control: The parts of each target to apply, such as "attribute,pos". By default, all.
             classifiers: For the targets, in place of those that come with the model.
+            verify: For an SSD-LM with a next-token head: diffusion drafts `draft_length` tokens at
+                a time, and the head verifies them. The text has exactly the head's distribution.
+            next_token: Write the same text as `verify`, with no drafts.
         """
         arguments = {name: value for name, value in locals().items() if name != "self"}
         return list(self.stream(**arguments))
@@ -239,6 +247,31 @@ class LanguageModel:
         seed = check_value("seed", seed, int, SEED)
         batch = batch_of_texts(model.tokenizer, texts, model.config.model.max_length)
         return _mean_loss(model.config, self.vocab_size, model.network, batch, jnp.uint32(seed))
+
+    def log_prob(
+        self, texts: str | Sequence[str], prompts: str | Sequence[str] | None = None
+    ) -> Float[np.ndarray, " texts"]:
+        """Returns each text's exact log-probability, in nats, after the start token and its prompt.
+
+        It leaves out the end token. The model must be autoregressive, or an SSD-LM with a
+        next-token head. Text that is longer than the window is read in strides of half a window.
+
+        Args:
+            prompts: One for each text, or one for all. As in a `Sample`, `prompt + text` is read
+                as a whole, so a text that begins a new word begins with a space.
+        """
+        return likelihood.exact(self._model, texts, prompts).log_probs
+
+    def log_prob_bound(
+        self, texts: str | Sequence[str], seed: int = 0
+    ) -> Float[np.ndarray, " texts"]:
+        """Estimates a Diffusion-LM's variational lower bound on each text's log-probability.
+
+        The bound is in nats, and includes the text's end. Each text must fit `model.max_length`.
+        `seed` decides the noise of the estimate.
+        """
+        seed = check_value("seed", seed, int, SEED)
+        return likelihood.bounded(self._model, texts, seed).log_probs
 
     def save(
         self, folder: str | os.PathLike[str], dtype: str = "float32", *, license: str | None = None

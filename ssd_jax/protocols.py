@@ -7,8 +7,8 @@ Later releases keep the parts that docs/extending.md uses. The rest of this modu
 """
 
 import dataclasses
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, runtime_checkable
 
 import jax
 import numpy as np
@@ -144,6 +144,47 @@ class Sampler(Protocol):
         """Returns the block's tokens as they stand, with `NOT_FINITE` where arithmetic failed."""
 
 
+@runtime_checkable
+class DraftingSampler(Protocol):
+    """Writes a token at a time, and reads a draft of the next few in the same network call.
+
+    It is a pytree. `verdicts` are what a call gives for the last token and for each drafted one.
+    """
+
+    block_size: int  # these three are 1, 1 and true, for codecs and guidance
+    steps: int
+    caches_context: bool
+
+    @property
+    def window(self) -> int: ...
+
+    @property
+    def draft_length(self) -> int: ...
+
+    def begin(self, context: Context) -> tuple[ContextCache, Any]:
+        """Returns the context's cache, with room for a draft, and its last token's verdict."""
+
+    def verify(
+        self, cache: ContextCache, tokens: Int[Array, "batch places"], cached: Int[Array, " batch"]
+    ) -> tuple[ContextCache, Any]:
+        """Reads the last token and the draft after `cached` others. Returns cache and verdicts."""
+
+    def predict(self, verdicts: Any, place: Int[Array, ""], step: Step) -> Any:
+        """The `TokenPrediction` for what follows `place` accepted tokens of the draft."""
+
+    def draft(
+        self,
+        verdicts: Any,
+        accepted: Int[Array, " batch"],
+        texts: Context,
+        keys: Key[Array, "batch draft"],
+    ) -> Int[Array, "batch draft"]:
+        """Guesses the tokens that `keys` will give after `texts`, with no call of the network."""
+
+
+AnySampler = Sampler | DraftingSampler
+
+
 class Guidance(Protocol):
     """A pytree that changes each prediction. Its `state` has an entry for each sample."""
 
@@ -192,7 +233,7 @@ class Sample:
     tokens: list[int]  # the continuation's ids, without the end token that stopped it
     ended: bool  # whether it stopped by itself, and not at `max_new_tokens`
     prompt_tokens_cut: int  # dropped from the prompt's start, for want of room in the window
-    network_calls: int  # denoising steps, or an autoregressive model's tokens, over all candidates
+    network_calls: int  # denoising steps, next tokens or rounds of verification, of all candidates
     trajectory: "Trajectory | None" = dataclasses.field(default=None, repr=False)  # if asked for
     # Only from a Diffusion-LM:
     words: list[str] | None = None  # of `text`, one for each token
@@ -251,6 +292,25 @@ class Process(Protocol):
         """Calls the network once. `LanguageModel.denoise` describes the arguments."""
 
 
+# Scoring
+
+
+class NextTokenModel(Protocol):
+    """A network, as a pytree, that gives each token's exact probability given those before it."""
+
+    def encode_causally(
+        self, tokens: Int[Array, " length"]
+    ) -> tuple[Float[Array, "length width"], ContextCache]: ...
+
+    def logits(self, hidden: Float[Array, "n width"]) -> Float[Array, "n vocab"]:
+        """The logits of the token that follows each hidden state's."""
+
+
+class LikelihoodBound(Protocol):
+    def __call__(self, example: Example, key: PRNGKeyArray) -> Float[Array, ""]:
+        """A random estimate of a lower bound on a row's log-probability. It is a pytree."""
+
+
 # Families
 
 
@@ -283,6 +343,11 @@ class Family(Protocol):
     def unused_settings(self, settings: SampleConfig) -> set[str]:
         """The names of the sampling settings that don't apply to this family."""
 
+    def resolve_settings(
+        self, settings: SampleConfig, chosen: Collection[str], is_steered: bool
+    ) -> SampleConfig:
+        """Lets the model's own settings give way to the `chosen` ones, guides and constraints."""
+
     def check_settings(self, config: Config, settings: SampleConfig) -> None:
         """Refuses sampling settings that conflict, before training and before each request."""
 
@@ -304,19 +369,25 @@ class Family(Protocol):
     def check_request(self, model: Model, request: GenerationRequest) -> GenerationRequest:
         """Refuses what this family can't do, and returns the request with what it implies added."""
 
-    def sampler(self, model: Model, settings: SampleConfig) -> Sampler:
+    def sampler(self, model: Model, settings: SampleConfig) -> AnySampler:
         """Returns a sampler of `model.network`, for one request's checked settings."""
 
-    def codec(self, model: Model, request: GenerationRequest, sampler: Sampler) -> Codec:
+    def codec(self, model: Model, request: GenerationRequest, sampler: AnySampler) -> Codec:
         """Returns the codec of the request's prompts."""
 
     def guidance(
-        self, model: Model, request: GenerationRequest, sampler: Sampler
+        self, model: Model, request: GenerationRequest, sampler: AnySampler
     ) -> list[tuple[Guidance, Any]]:
         """The guidance to apply in order, each with its first state for every prompt."""
 
     def process(self, model: Model) -> Process | None:
         """Returns what `lm.process` offers, or None if the family has no such process."""
+
+    def next_token_model(self, model: Model) -> NextTokenModel:
+        """Returns the network that scores text exactly, or raises an error that says why not."""
+
+    def likelihood_bound(self, model: Model) -> LikelihoodBound | None:
+        """Returns the bound that stands in for exact scores, if the family has one."""
 
     def export(self, stored: "StoredModel") -> "Export":
         """Says what an exported folder holds: config sections, a card and companion models."""

@@ -2,18 +2,25 @@
 
 A file is the output of `python -m ssd_jax.sample`, a generation file of the SSD-LM authors, a table
 with a `text` column, or plain text with one sample on each line.
+
+With --model and --data in place of --samples, it reports a model's own perplexity on a corpus.
 """
 
 import argparse
+import itertools
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import ssd_jax
 from ssd_jax.cli import common, scoring_flags
-from ssd_jax.config.sections import DEFAULT_PARSER
+from ssd_jax.config.sections import DEFAULT_PARSER, DataConfig
+from ssd_jax.data.sources import Corpus
 from ssd_jax.evaluation import report
-from ssd_jax.evaluation.entries import Entry, read_entries
+from ssd_jax.evaluation.entries import MAX_ENTRIES, Entry, read_entries
+from ssd_jax.utils.errors import located
+
+_OF_OWN_PERPLEXITY = ("model", "data", "column", "output", "overwrite")
 
 
 def _parser() -> common.Parser:
@@ -24,10 +31,16 @@ def _parser() -> common.Parser:
         type=Path,
         nargs="+",
         action="extend",
-        required=True,
         metavar="FILE",
         help="the files of samples to score",
     )
+    add(
+        "--model",
+        nargs="+",
+        action="extend",
+        help="models whose own perplexity to report; a Diffusion-LM gives a bound on it",
+    )
+    add("--data", help="for --model: a file, folder or glob, read as for training")
     add("--output", type=Path, help="also write the scores to this file, as JSON")
     add("--overwrite", action="store_true", help="replace --output if it exists")
     scoring_flags.add_to(parser)
@@ -53,11 +66,50 @@ def _read(path: Path, args: argparse.Namespace) -> list[Entry]:
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    args = _parser().parse_args(argv)
-    if bool(args.classifier) != (args.label is not None or bool(args.label_column)):
-        raise ssd_jax.InputError("--classifier goes with --label or --label_column.")
+    args = (parser := _parser()).parse_args(argv)
+    _check_flags(parser, args)
     if args.output:
         common.prepare_output(args.output, args.overwrite)
+    if args.model:
+        columns, about = _score_corpus(args), {"data": args.data}
+    else:
+        columns, about = _score_samples(args), {"judge": args.judge, "classifier": args.classifier}
+    print(report.table(columns))
+    if args.output:
+        args.output.write_text(report.as_json(columns, **about), encoding="utf-8")
+
+
+def _check_flags(parser: common.Parser, args: argparse.Namespace) -> None:
+    given = [name for name, value in vars(args).items() if value != parser.get_default(name)]
+    of_samples = [f"--{name}" for name in given if name not in _OF_OWN_PERPLEXITY]
+    if (args.model or args.data) and of_samples:
+        raise ssd_jax.InputError(
+            f"--model reports its own perplexity on --data, and takes no {of_samples[0]}. "
+            "To score samples with a model, give --samples and --judge."
+        )
+    if not (args.samples or (args.model and args.data)):
+        raise ssd_jax.InputError("Give --samples, or both --model and --data. See --help.")
+    if bool(args.classifier) != (args.label is not None or bool(args.label_column)):
+        raise ssd_jax.InputError("--classifier goes with --label or --label_column.")
+
+
+def _score_corpus(args: argparse.Namespace) -> dict[str, Any]:
+    documents = Corpus(DataConfig(path=args.data, column=args.column))
+    if len(texts := list(itertools.islice(documents, MAX_ENTRIES + 1))) > MAX_ENTRIES:
+        raise ssd_jax.InputError(f"--data can have at most {MAX_ENTRIES:,} texts.")
+
+    from ssd_jax.api import model_of  # after --help, since they import JAX
+    from ssd_jax.evaluation.likelihood import perplexity_column
+
+    columns = {}
+    for name in args.model:
+        model = model_of(ssd_jax.load(name))
+        with located(f"{name} can't score {args.data}"):
+            columns[name] = perplexity_column(model, texts)
+    return columns
+
+
+def _score_samples(args: argparse.Namespace) -> dict[str, Any]:
     files = {str(path): _read(path, args) for path in args.samples}
     classifier = ssd_jax.Classifier(args.classifier) if args.classifier else None
     evaluator = scoring_flags.evaluator(args, classifier, args.parser)
@@ -70,7 +122,4 @@ def main(argv: Sequence[str] | None = None) -> None:
         columns[name], human = score_entries(evaluator, entries)
         if human and human not in humans.values():
             humans[f"human ({name})" if humans or "human" in files else "human"] = human
-    print(report.table(humans | columns))
-    if args.output:
-        about = {"judge": args.judge, "classifier": args.classifier}
-        args.output.write_text(report.as_json(humans | columns, **about), encoding="utf-8")
+    return humans | columns

@@ -19,7 +19,7 @@ def add_to(parser: argparse.ArgumentParser) -> None:
         "--judge",
         default=DEFAULT_JUDGE,
         help="the model that scores perplexity and MAUVE: GPT-2 of any size, "
-        f"an autoregressive model trained here, or none (default: {DEFAULT_JUDGE})",
+        f"a model trained here that predicts next tokens, or none (default: {DEFAULT_JUDGE})",
     )
     add("--gold_column", help="the column of human continuations (default: gold or gold_string)")
     add("--human", type=Path, help="human texts to compare with, in place of gold continuations")
@@ -27,7 +27,7 @@ def add_to(parser: argparse.ArgumentParser) -> None:
     add(
         "--column",
         default="text",
-        help="the text's column in --human and --training_set (default: text)",
+        help="the text's column in the corpora and human texts (default: text)",
     )
 
 

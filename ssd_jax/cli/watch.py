@@ -36,7 +36,7 @@ class Screen:
         before = self._text_before(frame.prompt) + self._tokenizer.decode(self._written)
         text = Text(printable(before[-_MOST_CHARACTERS_BEFORE:]))
         for position, token in enumerate(frame.tokens):
-            unchanged = last and frame.step and last.tokens[position] == token
+            unchanged = last and frame.step and last.tokens[position : position + 1] == [token]
             text.append(printable(self._tokenizer.piece(token)), "green" if unchanged else "dim")
         text.append(f"\nblock {frame.block + 1}, step {frame.step + 1}", "dim")
 

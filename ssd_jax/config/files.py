@@ -16,6 +16,9 @@ from ssd_jax.config.rules import find_field, parse_value
 from ssd_jax.config.sections import SAMPLE_SETTINGS, Config
 from ssd_jax.utils.errors import InputError, explained
 
+# These fields' defaults give way to those of a pretrained model, a stored run or another field.
+_CONTEXTUAL_DEFAULTS = {"sample": tuple(SAMPLE_SETTINGS), "diffusion": ("next_token_weight",)}
+
 
 class _RecordingDict(ConfigDict):
     """Remembers which fields were assigned, since a user may choose a default on purpose."""
@@ -28,8 +31,9 @@ class _RecordingDict(ConfigDict):
 def default_config() -> ConfigDict:
     """Returns a new config with every field at its default, for a config file to start from."""
     config = ConfigDict(values := dataclasses.asdict(Config()))
-    config.sample = _RecordingDict(values["sample"])
-    vars(config.sample).pop("_assigned", None)
+    for section in _CONTEXTUAL_DEFAULTS:
+        config[section] = _RecordingDict(values[section])
+        vars(config[section]).pop("_assigned", None)
     return config
 
 
@@ -86,20 +90,21 @@ def override(values: dict[str, Any], name: str, text: str) -> None:
 
 
 def chosen_values(config: ConfigDict | Mapping[str, Any]) -> dict[str, Any]:
-    """The config as a nested dictionary, with only the sampling settings that the user chose.
+    """The config as a nested dictionary, less the contextual defaults that the user didn't choose.
 
-    A section with every field came from `default_config`. In it, a setting is chosen if it differs
+    A section with every field came from `default_config`. In it, a field is chosen if it differs
     from its default, or was assigned.
     """
     if not isinstance(config, ConfigDict | Mapping):
         raise InputError(f"A config is a ConfigDict or a dictionary, not {config!r:.40}.")
     values = config.to_dict() if isinstance(config, ConfigDict) else dict(config)
-    sample = values.get("sample", {})
-    if isinstance(sample, Mapping) and sample.keys() == SAMPLE_SETTINGS.keys():
-        assigned = getattr(config["sample"], "__dict__", {}).get("_assigned", ())
-        values["sample"] = {
-            name: value
-            for name, value in sample.items()
-            if name in assigned or value != SAMPLE_SETTINGS[name].default
-        }
+    for section, contextual in _CONTEXTUAL_DEFAULTS.items():
+        fields, defaults = values.get(section), vars(getattr(Config, section))
+        if isinstance(fields, Mapping) and fields.keys() == defaults.keys():
+            assigned = getattr(config[section], "__dict__", {}).get("_assigned", ())
+            values[section] = {
+                name: value
+                for name, value in fields.items()
+                if name not in contextual or name in assigned or value != defaults[name]
+            }
     return values

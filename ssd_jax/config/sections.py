@@ -119,6 +119,12 @@ class DiffusionConfig:
     )
     time_init: float = setting(0.1, NOT_NEGATIVE, "The time layer starts uniform within ± this.")
     schedule: str = setting("cosine", ANY, "The noise schedule: cosine, sqrt, or your own.")
+    next_token_weight: float = setting(
+        1.0,
+        NOT_NEGATIVE,
+        "Weight of the next-token loss, which log_prob and verified sampling need. Unless you set "
+        "it, it is 0 with a bidirectional context, and a resumed run keeps its own.",
+    )
 
 
 @dataclass(frozen=True)
@@ -255,6 +261,15 @@ class SampleConfig:
     )
     shortest_gap: int = setting(2, between(1, 2**15), "Diffusion-LM: fewest words in a gap.")
     longest_gap: int = setting(10, between(1, 2**15), "Diffusion-LM: most words in a gap.")
+    verify: bool = setting(
+        False, ANY, "SSD-LM: draft tokens by diffusion, and verify them with the next-token head."
+    )
+    next_token: bool = setting(
+        False, ANY, "SSD-LM: write the text that verify writes, at one token for each network call."
+    )
+    draft_length: int = setting(
+        7, between(1, 64), "SSD-LM: the drafted tokens that verify checks in one network call."
+    )
 
 
 @dataclass(frozen=True)
@@ -277,9 +292,20 @@ SECTIONS = tuple(each.name for each in dataclasses.fields(Config) if each.name !
 SAMPLE_SETTINGS = {field.name: field for field in dataclasses.fields(SampleConfig)}
 
 
+def with_default_next_token_weight(
+    config: Config, values: Mapping[str, Any], weight: float
+) -> Config:
+    """Sets `diffusion.next_token_weight`, unless the `values` that made the config gave it."""
+    if "next_token_weight" in values.get("diffusion", {}):
+        return config
+    return updated(config, {"diffusion": {"next_token_weight": weight}})
+
+
 def check_config(values: Mapping[str, Any]) -> Config:
     """Checks each field, and then the rules between fields that hold for every family."""
     config = updated(Config(), values)
+    if config.diffusion.context == "bidirectional":
+        config = with_default_next_token_weight(config, values, 0.0)
     model, tokenizer = config.model, config.tokenizer
     refuse_conflicts(
         {

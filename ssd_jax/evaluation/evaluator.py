@@ -69,8 +69,8 @@ class Evaluator:
     """Scores samples as `python -m ssd_jax.evaluate` does.
 
     Args:
-        judge: The model that scores perplexity and MAUVE: GPT-2 or an autoregressive model
-            trained here, by Hub id or folder. None skips those scores.
+        judge: The model that scores perplexity and MAUVE: GPT-2, an autoregressive model or an
+            SSD-LM with a next-token head, by Hub id or folder. None skips those scores.
         human: Texts to compare with, in place of the samples' gold continuations.
         training_set: Documents that the samples may have copied from.
         classifier: Decides which samples have the wanted label. A `Classifier`, or a function

@@ -1,22 +1,18 @@
-"""Scores texts with an autoregressive model: each token's loss, and features for MAUVE."""
+"""Scores samples with a next-token model: each token's loss, and features for MAUVE."""
 
 import os
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-import jax
 import numpy as np
-import optax
-from jaxtyping import Array, Float, Int
+from jaxtyping import Float
 
+from ssd_jax.evaluation.token_losses import Window, encode_after_prompts, score_windows
 from ssd_jax.families.registry import open_model
-from ssd_jax.nn.padding import padded_batches
-from ssd_jax.nn.text_models import CausalLM
 from ssd_jax.storage.locate import read_model
-from ssd_jax.utils.errors import InputError
+from ssd_jax.utils.errors import InputError, located
 
 _MAUVE_TOKENS = 256
-_HEAD_ROWS = 128  # hidden states that get their logits at once
 
 
 class Verdict(NamedTuple):
@@ -28,40 +24,15 @@ class Verdict(NamedTuple):
     overflowed: bool  # it was read in several windows
 
 
-class _Window(NamedTuple):
-    """A slice start:stop of the text with index `text`, scored from `first_scored` on."""
-
-    text: int
-    start: int
-    first_scored: int
-    stop: int
-
-
-@jax.jit
-def _hidden(
-    network: CausalLM, tokens: Int[Array, "batch length"]
-) -> Float[Array, "batch length width"]:
-    return jax.vmap(network.prefill)(tokens)[0]
-
-
-@jax.jit
-def _losses(
-    network: CausalLM, hidden: Float[Array, "n width"], targets: Int[Array, " n"]
-) -> Float[Array, " n"]:
-    return optax.softmax_cross_entropy_with_integer_labels(network.logits(hidden), targets)
-
-
 class Judge:
-    """The model that scores texts: GPT-2 of any size, or an autoregressive model trained here."""
+    """The model that scores texts: GPT-2, or a model trained here that predicts next tokens."""
 
     def __init__(self, name: str | os.PathLike[str]) -> None:
         model = open_model(read_model(name), str(name))
-        if not isinstance(model.network, CausalLM):
-            raise InputError(f"The judge must be GPT-2 or autoregressive, and {name} is not.")
-        self.name, self.tokenizer, self._network = str(name), model.tokenizer, model.network
-        # GPT-2 has only a separator, and the papers put none before a prompt.
-        self._has_start = self.tokenizer.start_id != self.tokenizer.end_id
-        self.window = model.config.model.max_length
+        with located(f"{name} can't be the judge"):
+            self._network = model.family.next_token_model(model)
+        self.name, self.tokenizer = str(name), model.tokenizer
+        self.window, self._width = model.config.model.max_length, model.config.model.width
 
     def read(
         self,
@@ -73,26 +44,18 @@ class Judge:
         rows, firsts = self._encode(prompts, texts)
         windows = [
             window
-            for text, (row, first) in enumerate(zip(rows, firsts, strict=True))
-            for window in self._windows(text, first, len(row))
+            for index, (row, first) in enumerate(zip(rows, firsts, strict=True))
+            for window in self._windows(index, first, len(row))
         ]
         losses = [np.zeros(len(row)) for row in rows]
-        features = np.zeros((len(rows), self._network.config.width), np.float32)
-        pieces = [rows[each.text][each.start : each.stop] for each in windows]
-        for indices, tokens, _ in padded_batches(pieces, self.window):
-            batch = [windows[index] for index in indices]
-            hidden = np.asarray(_hidden(self._network, tokens), np.float32)
-            places = []
-            for row, (text, start, first, stop) in enumerate(batch):
-                places += [(row, column - start) for column in range(first, stop)]
-                # If the prompt alone exceeds MAUVE's limit, use the text's first token.
-                last = max(min(len(rows[text]), _MAUVE_TOKENS) - 1, firsts[text])
-                if first <= last < stop:
-                    features[text] = hidden[row, last - start]
-            found = iter(self._token_losses(hidden, tokens, places))
-            for text, _, first, stop in batch:
-                losses[text][first:stop] = np.fromiter(found, float, stop - first)
-            advance(len(indices) / len(windows))
+        features = np.zeros((len(rows), self._width), np.float32)
+        for scored in score_windows(self._network, rows, windows, self.window, advance):
+            index, start, first, stop = scored.window
+            losses[index][first:stop] = scored.losses
+            # If the prompt alone exceeds MAUVE's limit, use the text's first token.
+            last = max(min(len(rows[index]), _MAUVE_TOKENS) - 1, firsts[index])
+            if first <= last < stop:
+                features[index] = scored.hidden[last - start]
 
         if not all(np.isfinite(each).all() for each in losses):
             raise InputError(f"The judge {self.name} gives losses that are not finite.")
@@ -105,35 +68,19 @@ class Judge:
         self, prompts: Sequence[str], texts: Sequence[str]
     ) -> tuple[list[list[int]], list[int]]:
         """Returns the tokens of each prompt and text joined, and where the text's begin."""
-        wholes = [a + b if b.strip() else a for a, b in zip(prompts, texts, strict=True)]
-        if self._has_start:  # as in its training
-            prompts, wholes = [x.strip() for x in prompts], [x.strip() for x in wholes]
-        rows, firsts = [], []
-        for alone, row in zip(*map(self.tokenizer.encode, (prompts, wholes)), strict=True):
-            shared = len(os.path.commonprefix([alone, row]))  # type: ignore[type-var]
-            opening = [self.tokenizer.start_id] if self._has_start or not shared else []
+        tokenizer, rows, firsts = self.tokenizer, [], []
+        # GPT-2 has only a separator, and the papers put none before a prompt.
+        has_start = tokenizer.start_id != tokenizer.end_id
+        texts = [text if text.strip() else "" for text in texts]
+        for row, of_prompt in encode_after_prompts(tokenizer, prompts, texts):
+            opening = [tokenizer.start_id] if has_start or not of_prompt else []
             rows.append(opening + row)
-            firsts.append(len(opening) + shared)
+            firsts.append(len(opening) + of_prompt)
         return rows, firsts
 
-    def _windows(self, text: int, first: int, length: int) -> Iterator[_Window]:
+    def _windows(self, row: int, first: int, length: int) -> Iterator[Window]:
         """Yields windows from `first` on. A token gets all its context, or half a window."""
         while first < length:
             stop = min(length, max(self.window, first + (self.window + 1) // 2))
-            yield _Window(text, max(stop - self.window, 0), first, stop)
+            yield Window(row, max(stop - self.window, 0), first, stop)
             first = stop
-
-    def _token_losses(
-        self,
-        hidden: Float[np.ndarray, "batch length width"],
-        tokens: Int[np.ndarray, "batch length"],
-        places: Sequence[tuple[int, int]],
-    ) -> Float[np.ndarray, " places"]:
-        """The losses at `places` only, since the output head is a third of GPT-2's cost."""
-        filled = [*places, *list(places[:1]) * (-len(places) % _HEAD_ROWS)]
-        chunks = np.array(filled).reshape(-1, _HEAD_ROWS, 2).transpose(0, 2, 1)
-        losses = [
-            _losses(self._network, hidden[rows, columns - 1], tokens[rows, columns])
-            for rows, columns in chunks
-        ]
-        return np.concatenate(losses)[: len(places)]

@@ -24,6 +24,10 @@ SCORES = {
     "gap_rouge_l": ("ROUGE-L of gaps", 1),
     "perplexity": ("Perplexity", 1),
     "mean_perplexity": ("Perplexity, mean of samples", 1),
+    "own_perplexity": ("The model's own perplexity", 2),
+    "own_perplexity_bound": ("Perplexity, variational upper bound", 2),
+    "bits_per_byte": ("Bits a byte", 3),
+    "bits_per_byte_bound": ("Bits a byte, variational upper bound", 3),
     "log_perplexity_distance": ("Log distance from human", 2),
     "mauve": ("MAUVE", 1),
     "dist_1": ("Dist-1, %", 1),
@@ -45,6 +49,8 @@ SCORES = {
 _MOST_COLUMNS = 8
 _COUNTS = {
     "samples": "Samples",
+    "texts": "Texts",
+    "tokens": "Tokens",
     "empty": "Empty",
     "past_the_window": "Past the judge's window",
     "with_unknown_words": "With words the judge lacks",
@@ -67,7 +73,7 @@ def table(
     rows = [["", *(printable(name).replace("|", "\\|") for name in columns)]]
     for name, title in _COUNTS.items():
         counts = [column["counts"].get(name, 0) for column in columns.values()]
-        if any(counts) or name == "empty":
+        if any(counts) or (name == "empty" and any(name in x["counts"] for x in columns.values())):
             rows.append([title, *(f"{count:,}" for count in counts)])
     for name, (title, _) in SCORES.items():
         if any(name in column["scores"] for column in columns.values()):

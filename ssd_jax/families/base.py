@@ -18,16 +18,19 @@ from ssd_jax.guidance.lexical import build_constraint
 from ssd_jax.guidance.patterns import START
 from ssd_jax.nn.weights import Weights
 from ssd_jax.protocols import (
+    AnySampler,
     Codec,
     Context,
     ContextCache,
+    DraftingSampler,
     EarlyExit,
     Family,
     GenerationRequest,
     Guidance,
+    LikelihoodBound,
     Model,
+    NextTokenModel,
     Process,
-    Sampler,
     TrainingStart,
 )
 from ssd_jax.storage.architectures import Task
@@ -78,6 +81,11 @@ class BaseFamily(Family):
     def unused_settings(self, settings: SampleConfig) -> set[str]:
         return SAMPLE_SETTINGS.keys() - set(self.sample_settings)
 
+    def resolve_settings(
+        self, settings: SampleConfig, chosen: Collection[str], is_steered: bool
+    ) -> SampleConfig:
+        return settings
+
     def check_settings(self, config: Config, settings: SampleConfig) -> None:
         pass
 
@@ -104,6 +112,12 @@ class BaseFamily(Family):
         return ()
 
     def process(self, model: Model) -> Process | None:
+        return None
+
+    def next_token_model(self, model: Model) -> NextTokenModel:
+        raise InputError(f"A model of the family {self.name} gives no next-token probabilities.")
+
+    def likelihood_bound(self, model: Model) -> LikelihoodBound | None:
         return None
 
     def describe(self, config: Config) -> CardText:
@@ -139,11 +153,11 @@ class TextFamily(BaseFamily):
             warn_of_idle(request, idle, "when the best token is always taken")
         return request
 
-    def codec(self, model: Model, request: GenerationRequest, sampler: Sampler) -> Codec:
-        return TextCodec(model, request, sampler.block_size)
+    def codec(self, model: Model, request: GenerationRequest, sampler: AnySampler) -> Codec:
+        return TextCodec(model, request, sampler.block_size, isinstance(sampler, DraftingSampler))
 
     def guidance(
-        self, model: Model, request: GenerationRequest, sampler: Sampler
+        self, model: Model, request: GenerationRequest, sampler: AnySampler
     ) -> list[tuple[Guidance, Any]]:
         found: list[tuple[Guidance, Any]] = []
         if guides := [each for each in request.guides if each.steers]:

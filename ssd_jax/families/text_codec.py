@@ -5,6 +5,7 @@ import logging
 import os
 
 from ssd_jax.data.tokenizer import Tokenizer
+from ssd_jax.nn.windows import context_start
 from ssd_jax.protocols import Continuation, GenerationRequest, Model, Sample
 from ssd_jax.utils.errors import InputError
 
@@ -30,7 +31,11 @@ def check_block_size(name: str, block_size: int, window: int) -> None:
 
 
 class TextCodec:
-    def __init__(self, model: Model, request: GenerationRequest, block_size: int) -> None:
+    """If `strided`, a long prompt is cut where `context_start` puts the window."""
+
+    def __init__(
+        self, model: Model, request: GenerationRequest, block_size: int, strided: bool = False
+    ) -> None:
         tokenizer, settings, window = (
             model.tokenizer,
             request.settings,
@@ -40,6 +45,10 @@ class TextCodec:
         self._tokenizer, self._prompts = tokenizer, request.prompts
         self._contexts = [encode_prompt(tokenizer, text) for text in request.prompts]
         self.longest_context = window - block_size
+        self._cuts = [
+            context_start(length, window) if strided else max(length - self.longest_context, 0)
+            for length in map(len, self._contexts)
+        ]
         self.max_new_tokens = request.constraints.tokens_to_write(settings.max_new_tokens)
         # Only in packed rows has a model seen text after an end token. Any other model would
         # write padding there, so it goes on with a new document.
@@ -50,14 +59,14 @@ class TextCodec:
         self._warn_of_losses()
 
     def context(self, continuation: Continuation) -> list[int]:
-        return self._contexts[continuation.prompt]
+        return self._contexts[continuation.prompt][self._cuts[continuation.prompt] :]
 
     def text_before(self, prompt: int) -> str:
         return self._prompts[prompt]
 
     def decode(self, continuation: Continuation) -> Sample:
         tokenizer, prompt = self._tokenizer, self._prompts[continuation.prompt]
-        context = self.context(continuation)
+        context, cut = self._contexts[continuation.prompt], self._cuts[continuation.prompt]
         if (
             self.stop_token is None
             and continuation.tokens[-_PADDING:] == [tokenizer.end_id] * _PADDING
@@ -76,7 +85,6 @@ class TextCodec:
         text += "".join("\n" + tokenizer.decode(x).removeprefix(" ") for x in documents[1:] if x)
         if not prompt or prompt[-1].isspace():
             text = text.removeprefix(" ")
-        cut = max(len(context) - self.longest_context, 0)
         return Sample(
             prompt, text, continuation.tokens, continuation.ended, cut, continuation.calls
         )
@@ -84,7 +92,7 @@ class TextCodec:
     def _warn_of_losses(self) -> None:
         room, unknown = self.longest_context, self._tokenizer.unknown_id
         losses = {
-            f"too long for the model's window, and cut to the last {room} tokens": (
+            f"too long for the model's window, and cut to the last {room} tokens or fewer": (
                 lambda context: len(context) > room
             ),
             "with words that the tokenizer doesn't know": lambda context: unknown in context[1:],

@@ -12,7 +12,7 @@ from jaxtyping import Array, Float, Int
 from ssd_jax.data.tokenizer import Tokenizer
 from ssd_jax.guidance.guide import BoundGuide, Draft, GuideSpec
 from ssd_jax.guidance.projection import TokenPrediction
-from ssd_jax.protocols import Sampler, Step
+from ssd_jax.protocols import AnySampler, Step
 
 
 class GradientGuidance(struct.PyTreeNode):
@@ -33,7 +33,7 @@ class LogitGuidance(GradientGuidance):
     """The gradients of several guides are taken at the same logits, and summed."""
 
     @classmethod
-    def create(cls, specs: Sequence[GuideSpec], tokenizer: Tokenizer, sampler: Sampler) -> Self:
+    def create(cls, specs: Sequence[GuideSpec], tokenizer: Tokenizer, sampler: AnySampler) -> Self:
         guides = []
         for spec in specs:
             # Without a cache, the context is padded very little already.

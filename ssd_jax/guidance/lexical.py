@@ -40,6 +40,10 @@ class LexicalConstraints(NamedTuple):
     def must_end(self) -> bool:
         return self.length is not None or self.template is not None
 
+    @property
+    def any_given(self) -> bool:
+        return self.must_end or any(np.size(words) for words in (self.require, self.ban))
+
     def tokens_to_write(self, max_new_tokens: int) -> int:
         """The most tokens that a sample can take, with an end token if it must have one."""
         return _limits(self.length, max_new_tokens)[1] + self.must_end

@@ -8,7 +8,7 @@ from flax import struct
 from jaxtyping import Array, Bool, Float, Int, Key, PRNGKeyArray
 
 from ssd_jax.config.sections import SampleConfig
-from ssd_jax.nn.top_p import fill_to_square, nucleus, sample_top_p
+from ssd_jax.nn.top_p import fill_to_square, gumbel_top_p, nucleus, sample_top_p
 from ssd_jax.protocols import NOT_FINITE
 
 
@@ -38,8 +38,7 @@ class Projection(struct.PyTreeNode):
 
     def __call__(self, logits: Float[Array, " vocab"], key: PRNGKeyArray) -> Choice:
         # Padding here joins the next pass. Inside the draw, XLA would make two more copies.
-        filled = fill_to_square(logits - logits.max(), -jnp.inf)
-        tempered = jnp.where(filled >= jnp.log(self.min_p), filled / self.temperature, -jnp.inf)
+        tempered = self._tempered(fill_to_square(logits - logits.max(), -jnp.inf))
         if self.kind == "sampling":
             token = sample_top_p(jnp.exp(tempered), self.top_p, key)
         else:  # in multi_hot the whole nucleus ties, and its best token stands for it
@@ -48,6 +47,28 @@ class Projection(struct.PyTreeNode):
             probs = jax.nn.softmax(tempered)
             return Choice((nucleus(probs, self.top_p) & (probs > 0))[: len(logits)], token)
         return Choice(jax.nn.one_hot(token, len(logits), dtype=bool), token)
+
+    def _tempered(self, below_best: Float[Array, " vocab"]) -> Float[Array, " vocab"]:
+        return jnp.where(below_best >= jnp.log(self.min_p), below_best / self.temperature, -jnp.inf)
+
+
+class GumbelProjection(Projection):
+    """Draws from the same distribution by the Gumbel-max trick. It has no multi_hot.
+
+    Two networks whose logits are alike then mostly choose the same token from the same key.
+    """
+
+    def __call__(self, logits: Float[Array, " vocab"], key: PRNGKeyArray) -> Choice:
+        token = self.pick(logits, self.noise(key, len(logits)))
+        return Choice(jax.nn.one_hot(token, len(logits), dtype=bool), token)
+
+    def noise(self, key: PRNGKeyArray, vocab_size: int) -> Float[Array, " {vocab_size}"]:
+        return jax.random.gumbel(key, (vocab_size,), jnp.float32)
+
+    def pick(self, logits: Float[Array, " n"], noise: Float[Array, " n"]) -> Int[Array, ""]:
+        if self.kind == "greedy":
+            return logits.argmax()
+        return gumbel_top_p(self._tempered(logits - logits.max()), self.top_p, noise)
 
 
 class TokenPrediction(NamedTuple):

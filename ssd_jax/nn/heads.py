@@ -21,7 +21,7 @@ class MaskedLMHead(nnx.Module):
     def __call__(
         self, hidden: Float[Array, "length width"], word_table: Float[Array, "vocab width"]
     ) -> Float[Array, "length vocab"]:
-        return project(self._transform(hidden), word_table.T, self.config.dtype) + self.bias[None]
+        return project(self.transform(hidden), word_table.T, self.config.dtype) + self.bias[None]
 
     def losses(
         self,
@@ -30,10 +30,10 @@ class MaskedLMHead(nnx.Module):
         targets: Int[Array, " length"],
     ) -> Float[Array, " length"]:
         """Returns each target's cross-entropy, without holding a large vocabulary's logits."""
-        hidden = self._transform(hidden)
+        hidden = self.transform(hidden)
         return cross_entropy(hidden, word_table, self.bias[...], targets, self.config.dtype)
 
-    def _transform(self, hidden: Float[Array, "length width"]) -> Float[Array, "length width"]:
+    def transform(self, hidden: Float[Array, "length width"]) -> Float[Array, "length width"]:
         return self.norm(ACTIVATIONS[self.config.activation](self.dense(hidden)))
 
 

@@ -62,9 +62,9 @@ class CausalLM(_TextModel):
         self, tokens: Int[Array, " length"], dropout_key: PRNGKeyArray | None = None
     ) -> Float[Array, "length vocab"]:
         """Each position's logits for the next token."""
-        return self.logits(self.prefill(tokens, dropout_key)[0])
+        return self.logits(self.encode_causally(tokens, dropout_key)[0])
 
-    def prefill(
+    def encode_causally(
         self, tokens: Int[Array, " length"], dropout_key: PRNGKeyArray | None = None
     ) -> tuple[Float[Array, "length width"], Cache]:
         positions, mask = jnp.arange(len(tokens)), masks.causal(len(tokens))

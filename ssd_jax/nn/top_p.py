@@ -70,6 +70,21 @@ def sample_top_p(
     ).token
 
 
+def gumbel_top_p(
+    logits: Float[Array, " vocab"], top_p: Float[Array, ""], noise: Float[Array, " vocab"]
+) -> Int[Array, ""]:
+    """The token of the nucleus with the largest logit plus `noise`: a draw, if that is Gumbel's.
+
+    If the best token is outside the nucleus, the search goes on among those likelier than it.
+    """
+    probs, scores = jax.nn.softmax(logits), logits + noise
+    return jax.lax.while_loop(
+        lambda token: _outside(_above(probs, probs[token]).sum(), top_p),
+        lambda token: jnp.where(probs > probs[token], scores, -jnp.inf).argmax(),
+        scores.argmax(),
+    )
+
+
 def nucleus(probs: Float[Array, " vocab"], top_p: Float[Array, ""]) -> Bool[Array, " vocab"]:
     """Returns the mask of the nucleus, by bisecting for the least probability in it.
 

@@ -13,14 +13,16 @@ from ssd_jax import parallel
 from ssd_jax.nn.padding import bucket, close_bucket
 from ssd_jax.protocols import (
     NOT_FINITE,
+    AnySampler,
     Codec,
     Context,
     Continuation,
+    DraftingSampler,
     GenerationRequest,
     Guidance,
-    Sampler,
 )
 from ssd_jax.sampling.loop import NO_STOP, Limits, Rows, Written, sample_rows
+from ssd_jax.sampling.verification import verify_rows
 from ssd_jax.sampling.watching import Watcher, watched_by
 from ssd_jax.utils.errors import InputError
 
@@ -33,7 +35,7 @@ class Pipeline(NamedTuple):
 
     request: GenerationRequest
     codec: Codec
-    sampler: Sampler
+    sampler: AnySampler
     guidance: tuple[Guidance, ...]
     guidance_states: tuple[Any, ...]  # for each guidance, its first state for every prompt
     watcher: Watcher | None = None
@@ -47,8 +49,8 @@ class _Row:
 
 
 @functools.cache
-def _compiled(max_blocks: int) -> Callable[..., Written]:
-    return parallel.map_rows(functools.partial(sample_rows, max_blocks))
+def _compiled(loop: Callable[..., Written], max_blocks: int) -> Callable[..., Written]:
+    return parallel.map_rows(functools.partial(loop, max_blocks))
 
 
 def continue_prompts(pipeline: Pipeline, skip: int = 0) -> Iterator[Continuation]:
@@ -75,7 +77,8 @@ def continue_prompts(pipeline: Pipeline, skip: int = 0) -> Iterator[Continuation
 def _write_batch(pipeline: Pipeline, batch: list[_Row], row_count: int) -> None:
     """Calls the compiled loop until every row is finished. Most batches need one call."""
     codec, sampler, size = pipeline.codec, pipeline.sampler, pipeline.sampler.block_size
-    run = _compiled(bucket(math.ceil(codec.max_new_tokens / size)))
+    loop = verify_rows if isinstance(sampler, DraftingSampler) else sample_rows
+    run = _compiled(loop, bucket(math.ceil(codec.max_new_tokens / size)))
     prompts = np.pad([row.continuation.prompt for row in batch], (0, row_count - len(batch)))
     states = jax.tree.map(lambda x: x[prompts], pipeline.guidance_states)
     stop_token = NO_STOP if codec.stop_token is None else codec.stop_token
@@ -96,7 +99,7 @@ def _write_batch(pipeline: Pipeline, batch: list[_Row], row_count: int) -> None:
                 row.continuation.calls += int(own_calls)
 
 
-def next_stage(sampler: Sampler, most: int, length: int, blocks: int) -> tuple[int, int]:
+def next_stage(sampler: AnySampler, most: int, length: int, blocks: int) -> tuple[int, int]:
     """The context's capacity, up to `most`, and how many of the `blocks` left to write with it.
 
     Padding costs a cache little, so one compiled program writes all the blocks. Without a cache it

@@ -7,12 +7,12 @@ import dataclasses
 from typing import Any
 
 from ssd_jax.config import extensions
-from ssd_jax.config.rules import stored_spelling
+from ssd_jax.config.rules import changed_fields, stored_spelling
 from ssd_jax.data.split import Fingerprint
 from ssd_jax.protocols import GenerationRequest, Model
 from ssd_jax.storage.stored import checksum
 
-# A new sampling setting needs an entry of its own, or older files could not be finished.
+# Any other setting is spelled only if it is off its default, so that older files can be finished.
 _STORED_SETTINGS = (
     "max_new_tokens steps block_size projection top_p min_p temperature placement noise early_exit "
     "stop_at_end transition eta clamp allow_unknown control_updates control_rate fluency_weight "
@@ -21,7 +21,9 @@ _STORED_SETTINGS = (
 
 
 def own_settings(model: Model) -> str:
-    return stored_spelling("SampleConfig", model.config.sample, _STORED_SETTINGS)
+    settings = model.config.sample
+    others = sorted(changed_fields(settings).keys() - _STORED_SETTINGS.split())
+    return stored_spelling("SampleConfig", settings, " ".join([_STORED_SETTINGS, *others]))
 
 
 def targets(request: GenerationRequest) -> dict[str, Any]:

@@ -57,11 +57,17 @@ class _Progress(NamedTuple):
     calls: Int[Array, " batch"]
 
 
-def _fold(keys: Key[Array, " batch"], numbers: Int[ArrayLike, "*batch"]) -> Key[Array, " batch"]:
+def fold(keys: Key[Array, " batch"], numbers: Int[ArrayLike, "*batch"]) -> Key[Array, " batch"]:
     return jax.vmap(jax.random.fold_in, (0, 0 if jnp.ndim(numbers) else None))(keys, numbers)
 
 
-def _spans(
+def row_keys(limits: Limits, rows: Rows) -> Key[Array, " batch"]:
+    """A key for each sample, which doesn't depend on the batch that the sample is in."""
+    keys = jax.vmap(jax.random.fold_in, (None, 0))(jax.random.key(limits.seed), rows.prompt_index)
+    return fold(keys, rows.sample_index)
+
+
+def spans(
     text: Int[Array, "batch n"], starts: Int[Array, " batch"], size: int
 ) -> Int[Array, "batch size"]:
     return jax.vmap(lambda row, start: jax.lax.dynamic_slice(row, (start,), (size,)))(text, starts)
@@ -84,7 +90,7 @@ def sample_block(
         first_counted = jnp.maximum(first_counted, each.last_step + 1)
 
     def denoise(before: _Denoising, number: Int[Array, ""]) -> _Denoising:
-        step = first._replace(number=number, keys=_fold(first.keys, number + 1))
+        step = first._replace(number=number, keys=fold(first.keys, number + 1))
         prediction = sampler.predict(cache, before.state, step)
         for each, guidance_state in guidance:
             prediction = each(prediction, step, guidance_state)
@@ -101,7 +107,7 @@ def sample_block(
     def denoise_if_needed(before: _Denoising, number: Int[Array, ""]) -> tuple[_Denoising, None]:
         return jax.lax.cond(before.done.all(), lambda x, _: x, denoise, before, number), None
 
-    state, zeros = sampler.init(_fold(first.keys, 0)), jnp.zeros(len(first.keys), jnp.int32)
+    state, zeros = sampler.init(fold(first.keys, 0)), jnp.zeros(len(first.keys), jnp.int32)
     start = _Denoising(state, Written(sampler.tokens(state), zeros), zeros, ended)
     return jax.lax.scan(denoise_if_needed, start, jnp.arange(sampler.steps))[0].block
 
@@ -112,8 +118,7 @@ def sample_rows(
     """Continues each row. What follows a row's stop token, or its last block, is meaningless."""
     (given, given_lengths), size = rows.context, sampler.block_size
     capacity = given.shape[1]
-    keys = jax.vmap(jax.random.fold_in, (None, 0))(jax.random.key(limits.seed), rows.prompt_index)
-    keys = _fold(keys, rows.sample_index)
+    keys = row_keys(limits, rows)
 
     def unfinished(progress: _Progress) -> Bool[Array, ""]:
         return (progress.block < limits.blocks) & ~progress.ended.all()
@@ -121,7 +126,7 @@ def sample_rows(
     def write_block(progress: _Progress) -> _Progress:
         lengths = given_lengths + progress.block * size
         slid = jnp.maximum(lengths - capacity, 0)  # tokens that have left the window
-        context = Context(_spans(progress.text, slid, capacity), lengths - slid)
+        context = Context(spans(progress.text, slid, capacity), lengths - slid)
         if capacity <= size:  # no room for a block after a prompt, so no cache carries over
             cache = sampler.prefill(context)
         else:
@@ -132,7 +137,7 @@ def sample_rows(
             )
         numbers = rows.blocks_written + progress.block
         written = rows.tokens_written + progress.block * size
-        first = Step(jnp.int32(0), _fold(keys, numbers), context, written)
+        first = Step(jnp.int32(0), fold(keys, numbers), context, written)
         place: Any = limits.watcher, rows.prompt_index, rows.sample_index, numbers
         show = None if limits.watcher is None else functools.partial(watching.show, *place)
         guided = list(zip(guidance, progress.guidance_states, strict=True))
@@ -159,5 +164,5 @@ def sample_rows(
         calls=jnp.zeros_like(given_lengths),
     )
     end = jax.lax.while_loop(unfinished, write_block, start)
-    tokens = _spans(end.text, given_lengths, max_blocks * size)
+    tokens = spans(end.text, given_lengths, max_blocks * size)
     return Written(tokens, end.calls, end.guidance_states)

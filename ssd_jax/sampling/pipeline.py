@@ -10,7 +10,7 @@ import jax.numpy as jnp
 
 from ssd_jax import parallel
 from ssd_jax.nn.precision import with_matrices_as
-from ssd_jax.protocols import Context, GenerationRequest, Model, Sample, Step
+from ssd_jax.protocols import Context, DraftingSampler, GenerationRequest, Model, Sample, Step
 from ssd_jax.sampling.batching import Pipeline, continue_prompts
 from ssd_jax.sampling.loop import sample_block
 from ssd_jax.sampling.ranking import best_candidate
@@ -62,8 +62,8 @@ def rehearse(model: Model, with_steps: bool) -> None:
     def trace(network: Any) -> None:
         traced = dataclasses.replace(model, network=network)
         pipeline = assemble(traced, check_request(traced))
-        if with_steps:
-            one, sampler = jnp.ones(1, jnp.int32), pipeline.sampler
+        if with_steps and not isinstance(sampler := pipeline.sampler, DraftingSampler):
+            one = jnp.ones(1, jnp.int32)
             context = Context(jnp.zeros((1, pipeline.codec.longest_context), jnp.int32), one)
             first = Step(one[0], jax.random.split(jax.random.key(0), 1), context, one)
             sample_block(sampler, sampler.prefill(context), first, one == 0)

@@ -43,7 +43,6 @@ def check_request(
     if unused := sorted(chosen.keys() & family.unused_settings(settings)):
         listed = " or ".join(f"{name}={chosen[name]}" for name in unused)
         raise InputError(f"This model is {family.name}, and has no setting {listed}.")
-    family.check_settings(model.config, settings)
     if "max_new_tokens" in chosen and constraints.length is not None:
         raise InputError("Give length or max_new_tokens, not both.")
 
@@ -54,6 +53,9 @@ def check_request(
     if not isinstance(guides, Sequence) or not all(isinstance(each, Guide) for each in guides):
         raise InputError("guides is a list of classifier.guide(label) or ssd_jax.Guide(function).")
     specs = [spec_of(guide) for guide in guides]
+    is_steered = constraints.any_given or any(spec.steers for spec in specs)
+    settings = family.resolve_settings(settings, chosen, is_steered)
+    family.check_settings(model.config, settings)
     texts = [prompts] if isinstance(prompts, str) else prompts
     best_of = check_value("best_of", best_of, int, between(1, MAX_CANDIDATES))
     request = GenerationRequest(

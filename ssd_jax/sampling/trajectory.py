@@ -23,7 +23,8 @@ class Trajectory:
     """A sample's tokens after each denoising step. A notebook shows it as a picture.
 
     Attributes:
-        blocks: `blocks[b][s]` is the list of token ids of block b after step s.
+        blocks: `blocks[b][s]` is the list of token ids of block b after step s. In verified
+            sampling, a block is a network call: its draft, if any, and then the tokens it wrote.
     """
 
     blocks: list[list[list[int]]]
@@ -39,9 +40,10 @@ class Trajectory:
         for steps in self.blocks:
             shown = np.unique(np.linspace(0, len(steps) - 1, _MOST_ROWS).round().astype(int))
             words = [[self._word(token) for token in steps[step]] for step in shown]
-            sizes = [max(map(cell_len, column)) + 1 for column in zip(*words, strict=True)]
+            columns = itertools.zip_longest(*words, fillvalue="")
+            sizes = [max(map(cell_len, column)) + 1 for column in columns]
             for step, row in zip(shown, words, strict=True):
-                is_final = np.equal(steps[step], steps[-1])
+                is_final = [steps[-1][n : n + 1] == [x] for n, x in enumerate(steps[step])]
                 shapes += _row(f"step {step + 1}", row, sizes, is_final, top)
                 top += _ROW
             width, top = max(width, _LETTER * (_MARGIN + sum(sizes))), top + _ROW // 2
@@ -59,11 +61,11 @@ class Trajectory:
 
 
 def _row(
-    label: str, words: list[str], sizes: list[int], is_final: np.ndarray, top: int
+    label: str, words: list[str], sizes: list[int], is_final: list[bool], top: int
 ) -> Iterator[str]:
     line, left = top + _ROW - 6, _MARGIN * _LETTER
     yield f'<text x="0" y="{line}" fill="#666666">{label}</text>'
-    for word, size, final in zip(words, sizes, is_final, strict=True):
+    for word, size, final in zip(words, sizes[: len(words)], is_final, strict=True):
         yield (
             f'<rect x="{left}" y="{top}" width="{size * _LETTER - 2}" height="{_ROW - 2}" '
             f'fill="{_FINAL if final else _PASSING}"/>'

@@ -9,9 +9,11 @@ import jax
 import numpy as np
 from jaxtyping import Array, Bool, Int
 
+NO_TOKEN = -1  # fills out a draft or a round's tokens
+
 
 class Frame(NamedTuple):
-    """One sample's block after one step."""
+    """One sample's block after one step. A round of verification is a block of up to two steps."""
 
     prompt: int
     sample: int
@@ -58,3 +60,23 @@ def _deliver(*arrays: Any) -> None:
     if watcher := _watchers.get(number):  # it is gone if sampling was interrupted
         for row in np.flatnonzero(is_moving):
             watcher(Frame(prompts[row], samples[row], blocks[row], step, tokens[row]))
+
+
+def show_round(
+    watcher: Any,
+    prompts: Int[Array, " batch"],
+    samples: Int[Array, " batch"],
+    rounds: Int[Array, " batch"],
+    drafts: Int[Array, "batch draft"],
+    written: Int[Array, "batch draft+1"],
+) -> None:
+    """Like `show`. For each row that wrote, it sends any draft, and then the tokens written."""
+    jax.debug.callback(_deliver_round, watcher, prompts, samples, rounds, drafts, written)
+
+
+def _deliver_round(number: Any, *arrays: Any) -> None:
+    if watcher := _watchers.get(int(number)):
+        for prompt, sample, block, *padded in zip(*(x.tolist() for x in arrays), strict=True):
+            draft, written = ([x for x in each if x != NO_TOKEN] for each in padded)
+            for step, tokens in enumerate(filter(None, [draft, written] if written else [])):
+                watcher(Frame(prompt, sample, block, step, tokens))

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ssd_jax.config.extensions import Record, records
-from ssd_jax.config.sections import Config, check_config
+from ssd_jax.config.sections import Config, check_config, with_default_next_token_weight
 from ssd_jax.data.tokenizer import Tokenizer
 from ssd_jax.utils.errors import InputError
 
@@ -42,7 +42,9 @@ def read_header(about: Mapping[str, Any], source: object) -> tuple[Config, list[
             f"{source} has the format version {version}, and this ssd_jax reads up to "
             f"{FORMAT_VERSION}. Upgrade ssd_jax."
         )
-    return check_config(about["config"]), about.get("extensions", [])
+    # A record without next_token_weight is of a model that has no next-token head.
+    config = with_default_next_token_weight(check_config(about["config"]), about["config"], 0.0)
+    return config, about.get("extensions", [])
 
 
 def checksum(arrays: Mapping[str, Any]) -> int:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from ssd_jax import parallel
 from ssd_jax.config.rules import updated
-from ssd_jax.config.sections import Config, SampleConfig
+from ssd_jax.config.sections import Config, SampleConfig, with_default_next_token_weight
 from ssd_jax.data.dataset import TrainingData
 from ssd_jax.families.registry import (
     check_training_config,
@@ -60,6 +60,9 @@ def train(
                 held.enter_context(run.claimed())
         with parallel.failing_together():
             saved = _latest_sound(run)
+            if run.record.exists():
+                weight = run.read_record().config.diffusion.next_token_weight
+                config = with_default_next_token_weight(config, values, weight)
             config, data, given = _inputs(config, values.get("sample", {}), run, saved)
         _check_all_see_the_same(config, data, saved.step)
 

@@ -14,7 +14,7 @@ from ssd_jax.config.sections import Config
 from ssd_jax.data.dataset import Batch, TrainingData
 from ssd_jax.data.tokenizer import Tokenizer
 from ssd_jax.families.registry import family_of, open_model
-from ssd_jax.protocols import Model
+from ssd_jax.protocols import Model, WeightedSum
 from ssd_jax.sampling.pipeline import assemble, samples_of
 from ssd_jax.sampling.request import check_request
 from ssd_jax.storage.checkpoints import Saver
@@ -39,6 +39,10 @@ def stored_model(
     """Copies the weights that sampling uses to the host, with the config and tokenizer."""
     weights = parallel.to_host(state.sampling_weights)
     return StoredModel(config, tokenizer, weights, home=str(run.folder))
+
+
+def _means(prefix: str, sums: Mapping[str, WeightedSum]) -> dict[str, float]:
+    return {f"{prefix}/{name}": float(x.sum / x.weight) for name, x in sums.items() if x.weight}
 
 
 class Trainer:
@@ -101,7 +105,7 @@ class Trainer:
                 reports = jax.device_get(reports)  # the only time that the devices stand idle
                 since = range(step - len(reports) + 1, step + 1)
                 for number, each in zip(since, reports, strict=True):
-                    self._check_finite(each._asdict(), number)
+                    self._check_finite({"report": np.array(jax.tree.leaves(each))}, number)
                 self.run.check_still_claimed()
                 self.saver.check()
 
@@ -158,12 +162,13 @@ class Trainer:
         self, step: int, reports: list[StepReport], tokens: int, seconds: float
     ) -> dict[str, Any]:
         """A row of metrics: the means and the speed over the steps since the last row."""
-        loss, gradient_norm = np.array(reports, float).mean(axis=0).tolist()
+        mean = jax.tree.map(lambda *values: float(np.mean(values, dtype=float)), *reports)
         rate = learning_rate(self.config.optimizer, self.config.train.steps)(step - 1)
         return {
             "step": step,
-            "loss": loss,
-            "gradient_norm": gradient_norm,
+            "loss": mean.loss,
+            **_means("train", mean.figures),
+            "gradient_norm": mean.gradient_norm,
             "learning_rate": float(rate),
             "steps_per_second": len(reports) / seconds,
             "tokens_per_second": tokens / seconds,
@@ -172,8 +177,7 @@ class Trainer:
     def _scores(self, state: TrainState, step: int) -> dict[str, Any]:
         """The objective's figures on the held-out rows."""
         sums = self.score(state.sampling_weights, self.held_out) if self.held_out else {}
-        row = {f"held_out/{name}": float(x.sum / x.weight) for name, x in sums.items() if x.weight}
-        self._check_finite(row, step)
+        self._check_finite(row := _means("held_out", sums), step)
         return row
 
     def _samples(self, state: TrainState, step: int) -> dict[str, Any]:

@@ -17,6 +17,8 @@ from ssd_jax.utils.progress import progress_bar
 
 log = logging.getLogger(__name__)
 
+_TERMS = {"train/loss_denoising": "denoising", "train/loss_next_token": "next token"}
+
 
 def _forget_after(path: epath.Path, step: int) -> None:
     """Drops the rows of steps that are about to be run again, and any half-written last one."""
@@ -99,9 +101,11 @@ class Reporter:
         self._board.write(row)
 
         step = row["step"]
+        terms = [f"{title} {row[name]:.3f}" for name, title in _TERMS.items() if name in row]
+        loss = f"{row['loss']:.3f}" + (f" ({', '.join(terms)})" if len(terms) > 1 else "")
         held_out = f"  held-out {row['held_out/loss']:.3f}" if "held_out/loss" in row else ""
         minutes, seconds = divmod(round((self._last_step - step) / row["steps_per_second"]), 60)
         log.info(
-            f"step {step}/{self._last_step}  loss {row['loss']:.3f}{held_out}  "
+            f"step {step}/{self._last_step}  loss {loss}{held_out}  "
             f"{row['tokens_per_second']:,.0f} tokens/s  {minutes}:{seconds:02} left"
         )

@@ -25,11 +25,13 @@ class Gradients(NamedTuple):
 
     loss: WeightedSum
     of_sum: Weights  # the gradient of loss.sum
+    figures: dict[str, WeightedSum] = {}  # the objective's others, such as the loss's terms
 
 
 class StepReport(NamedTuple):
     loss: Float[Array, ""]
     gradient_norm: Float[Array, ""]
+    figures: dict[str, WeightedSum]
 
 
 def batch_sums(
@@ -85,14 +87,14 @@ class Stepper:
         """The gradient of the loss's sum, so that it adds over microbatches and devices."""
         key = jax.random.fold_in(self.train_key, state.step)
 
-        def loss_sum(weights: Weights, batch: Batch) -> tuple[Array, WeightedSum]:
+        def loss_sum(weights: Weights, batch: Batch) -> tuple[Array, dict[str, WeightedSum]]:
             network = with_weights(self.template, weights)
-            loss = batch_sums(self.objective, network, batch, key, training=True)["loss"]
-            return loss.sum, loss
+            sums = batch_sums(self.objective, network, batch, key, training=True)
+            return sums["loss"].sum, sums
 
         def gradients(batch: Batch) -> Gradients:
-            of_sum, loss = jax.grad(loss_sum, has_aux=True)(state.weights, batch)
-            return Gradients(loss, of_sum)
+            of_sum, sums = jax.grad(loss_sum, has_aux=True)(state.weights, batch)
+            return Gradients(sums.pop("loss"), of_sum, sums)
 
         return _sum_over_microbatches(gradients, microbatches)
 
@@ -111,7 +113,7 @@ class Stepper:
             # A short memory at first, or the random start would linger in the average.
             decay = jnp.minimum(self.ema, (1 + state.step) / (10 + state.step))
             averaged = optax.incremental_update(weights, state.averaged, 1 - decay)
-        report = StepReport(summed.loss.sum * share, jnp.sqrt(squares) * share)
+        report = StepReport(summed.loss.sum * share, jnp.sqrt(squares) * share, summed.figures)
         return TrainState(state.step + 1, weights, averaged, optimizer), report
 
     def held_out_sums(self, weights: Weights, microbatches: Batch) -> dict[str, WeightedSum]:

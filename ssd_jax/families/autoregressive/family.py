@@ -8,7 +8,7 @@ from ssd_jax.families.autoregressive.sampler import NextTokenSampler
 from ssd_jax.families.base import TextFamily
 from ssd_jax.guidance.projection import Projection
 from ssd_jax.nn.text_models import CausalLM
-from ssd_jax.protocols import Model, Objective, Sampler
+from ssd_jax.protocols import Model, NextTokenModel, Objective, Sampler
 from ssd_jax.storage.card import CardText
 from ssd_jax.utils.errors import InputError
 
@@ -34,6 +34,9 @@ class AutoregressiveFamily(TextFamily):
 
     def sampler(self, model: Model, settings: SampleConfig) -> Sampler:
         return NextTokenSampler(model.network, Projection.create(settings))
+
+    def next_token_model(self, model: Model) -> NextTokenModel:
+        return model.network
 
     def describe(self, config: Config) -> CardText:
         return CardText("An autoregressive language model")

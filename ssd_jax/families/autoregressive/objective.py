@@ -18,7 +18,7 @@ class NextTokenObjective:
         self, network: CausalLM, example: Example, key: PRNGKeyArray, training: bool
     ) -> dict[str, WeightedSum]:
         tokens, length, loss_mask = example.tokens, example.length, example.loss_mask
-        hidden, _ = network.prefill(tokens[:-1], key if training else None)
+        hidden, _ = network.encode_causally(tokens[:-1], key if training else None)
         table, dtype = network.word_table[...], network.config.dtype
         losses = cross_entropy(hidden, table, jnp.zeros(len(table)), tokens[1:], dtype)
         if self.custom_loss:

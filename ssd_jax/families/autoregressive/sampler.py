@@ -30,7 +30,7 @@ class NextTokenSampler(BaseSampler):
         tokens, lengths = context
         rows, ends = jnp.arange(len(lengths)), jnp.maximum(lengths - 1, 0)
         if earlier is None:
-            hidden, cache = jax.vmap(self.network.prefill)(tokens)
+            hidden, cache = jax.vmap(self.network.encode_causally)(tokens)
             return NextTokenCache(cache, hidden[rows, ends])
         last, cache = jax.vmap(self.network.extend)(earlier.key_values, tokens[rows, ends], ends)
         return NextTokenCache(cache, last)

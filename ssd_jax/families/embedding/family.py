@@ -11,6 +11,7 @@ from ssd_jax.config.sections import Config, SampleConfig
 from ssd_jax.data.targets import parse_target
 from ssd_jax.families.base import BaseFamily, warn_of_idle
 from ssd_jax.families.embedding import health, schedule
+from ssd_jax.families.embedding.bound import VariationalBound
 from ssd_jax.families.embedding.codec import SequenceCodec
 from ssd_jax.families.embedding.control import classifier
 from ssd_jax.families.embedding.control.guidance import LatentGuidance
@@ -21,10 +22,13 @@ from ssd_jax.families.embedding.sampler import EmbeddingSampler
 from ssd_jax.families.transitions import custom_transition
 from ssd_jax.nn.weights import Weights
 from ssd_jax.protocols import (
+    AnySampler,
     Codec,
     GenerationRequest,
     Guidance,
+    LikelihoodBound,
     Model,
+    NextTokenModel,
     Objective,
     Process,
     Sampler,
@@ -143,11 +147,11 @@ class EmbeddingFamily(BaseFamily):
     def sampler(self, model: Model, settings: SampleConfig) -> Sampler:
         return EmbeddingSampler.create(model.network, model.tokenizer, settings)
 
-    def codec(self, model: Model, request: GenerationRequest, sampler: Sampler) -> Codec:
+    def codec(self, model: Model, request: GenerationRequest, sampler: AnySampler) -> Codec:
         return SequenceCodec(model, request)
 
     def guidance(
-        self, model: Model, request: GenerationRequest, sampler: Sampler
+        self, model: Model, request: GenerationRequest, sampler: AnySampler
     ) -> list[tuple[Guidance, Any]]:
         if not (guides := [each for each in request.guides if each.steers]):
             return []
@@ -156,6 +160,15 @@ class EmbeddingFamily(BaseFamily):
 
     def process(self, model: Model) -> Process:
         return EmbeddingProcess(model.network, model.config.sample.placement)
+
+    def next_token_model(self, model: Model) -> NextTokenModel:
+        raise InputError(
+            "A Diffusion-LM writes all its words at once, so it has no exact likelihood. "
+            "lm.log_prob_bound and `evaluate --model` give its variational bound."
+        )
+
+    def likelihood_bound(self, model: Model) -> LikelihoodBound:
+        return VariationalBound(model.network)
 
     def describe(self, config: Config) -> CardText:
         embedding = config.embedding

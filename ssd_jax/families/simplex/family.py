@@ -1,21 +1,49 @@
 """The SSD-LM family: its checks, and where its parts are."""
 
+import dataclasses
+from collections.abc import Collection
+
 from flax import nnx
 
 from ssd_jax.config.rules import refuse_conflicts
 from ssd_jax.config.sections import Config, SampleConfig
-from ssd_jax.families.base import TextFamily
+from ssd_jax.families.base import TextFamily, warn_of_idle
 from ssd_jax.families.simplex.network import Denoiser
 from ssd_jax.families.simplex.objective import SimplexObjective
 from ssd_jax.families.simplex.process import SimplexProcess
 from ssd_jax.families.simplex.sampler import SimplexSampler
 from ssd_jax.families.simplex.schedule import schedule_of
+from ssd_jax.families.simplex.verifier import VerifyingSampler
 from ssd_jax.families.text_codec import check_block_size
 from ssd_jax.families.transitions import custom_transition
 from ssd_jax.nn.weights import Weights
-from ssd_jax.protocols import Model, Objective, Process, Sampler
+from ssd_jax.protocols import (
+    AnySampler,
+    GenerationRequest,
+    Model,
+    NextTokenModel,
+    Objective,
+    Process,
+    TrainingStart,
+)
 from ssd_jax.storage.card import CardText
+from ssd_jax.storage.stored import StoredModel
 from ssd_jax.utils.errors import InputError
+
+_OF_DIFFUSION = ("steps", "block_size", "placement", "noise", "early_exit", "transition")
+_HEAD_MODES = ("verify", "next_token")
+_NO_HEAD = (
+    "this SSD-LM has no next-token head, since its diffusion.next_token_weight is 0. To add one, "
+    "train a new run with a causal context, a weight above 0, and this model as model.init_from."
+)
+
+
+def _with_modes(settings: SampleConfig, modes: Collection[str]) -> SampleConfig:
+    return dataclasses.replace(settings, verify="verify" in modes, next_token="next_token" in modes)
+
+
+def _uses_head(settings: SampleConfig) -> bool:
+    return settings.verify or settings.next_token
 
 
 class SimplexFamily(TextFamily):
@@ -23,10 +51,7 @@ class SimplexFamily(TextFamily):
 
     name = "ssd-lm"
     sections = ("diffusion",)
-    sample_settings = (
-        *TextFamily.sample_settings,
-        *("steps", "block_size", "placement", "noise", "early_exit", "transition"),
-    )
+    sample_settings = (*TextFamily.sample_settings, *_OF_DIFFUSION, *_HEAD_MODES, "draft_length")
     unused_fields = ()
     pretrained_task = "masked LM"
 
@@ -39,17 +64,39 @@ class SimplexFamily(TextFamily):
                 "A bidirectional context would show the blocks their own tokens. "
                 "Set diffusion.all_blocks=false, or diffusion.context=causal."
             )
+        if diffusion.next_token_weight and diffusion.context == "bidirectional":
+            raise InputError(
+                "A bidirectional context would show each token the next one. "
+                "Set diffusion.next_token_weight=0, or diffusion.context=causal."
+            )
 
     def unused_settings(self, settings: SampleConfig) -> set[str]:
         # Steps that keep part of x_t give broken text on the simplex, so they are not offered.
         is_diffusion_lms = settings.transition in ("ddpm", "ddim")
         return super().unused_settings(settings) | ({"transition"} if is_diffusion_lms else set())
 
+    def resolve_settings(
+        self, settings: SampleConfig, chosen: Collection[str], is_steered: bool
+    ) -> SampleConfig:
+        if asked := [mode for mode in _HEAD_MODES if mode in chosen and getattr(settings, mode)]:
+            return _with_modes(settings, asked)
+        # Steering works better by diffusion, which fits a whole block round what it changes.
+        if is_steered or settings.projection == "multi_hot" or set(chosen) & set(_OF_DIFFUSION):
+            return _with_modes(settings, ())
+        return settings
+
     def check_settings(self, config: Config, settings: SampleConfig) -> None:
         check_block_size("block_size", settings.block_size, config.model.max_length)
         is_sparse = settings.noise == "sparse"
         refuse_conflicts(
             {
+                "Set verify or next_token, not both.": settings.verify and settings.next_token,
+                f"verify and next_token can't be used: {_NO_HEAD}": (
+                    _uses_head(settings) and not config.diffusion.next_token_weight
+                ),
+                "multi_hot is for diffusion, so it can't go with verify or next_token.": (
+                    settings.projection == "multi_hot" and _uses_head(settings)
+                ),
                 "multi_hot needs dense noise. Set noise to auto or dense.": (
                     settings.projection == "multi_hot" and is_sparse
                 ),
@@ -59,11 +106,24 @@ class SimplexFamily(TextFamily):
             }
         )
 
+    def check_request(self, model: Model, request: GenerationRequest) -> GenerationRequest:
+        if _uses_head(request.settings):
+            warn_of_idle(request, _OF_DIFFUSION, "with verify or next_token")
+        if not request.settings.verify:
+            warn_of_idle(request, ["draft_length"], "without verify")
+        return super().check_request(model, request)
+
     def network(self, config: Config, vocab_size: int, rngs: nnx.Rngs) -> nnx.Module:
         return Denoiser(config, vocab_size, rngs)
 
     def objective(self, config: Config, vocab_size: int) -> Objective:
         return SimplexObjective(config, vocab_size)
+
+    def start(self, config: Config, resumed: StoredModel | None) -> TrainingStart:
+        start = super().start(config, resumed)
+        if start.sample and not config.diffusion.next_token_weight:
+            return start._replace(sample=_with_modes(start.sample, ()))
+        return start
 
     def adapt_weights(self, config: Config, theirs: Config, weights: Weights) -> Weights:
         if (scale := theirs.diffusion.simplex_scale) != config.diffusion.simplex_scale:
@@ -73,10 +133,19 @@ class SimplexFamily(TextFamily):
         weights = {"simplex_table": weights["word_table"]} | weights  # a masked LM has none
         if not config.diffusion.self_conditioning:
             weights.pop("feedback_table", None)
+        if not config.diffusion.next_token_weight:
+            weights = {name: x for name, x in weights.items() if not name.startswith("drafter.")}
         return weights
 
-    def sampler(self, model: Model, settings: SampleConfig) -> Sampler:
+    def sampler(self, model: Model, settings: SampleConfig) -> AnySampler:
+        if _uses_head(settings):
+            return VerifyingSampler.create(model.network, settings)
         return SimplexSampler.create(model.network, settings)
+
+    def next_token_model(self, model: Model) -> NextTokenModel:
+        if not model.config.diffusion.next_token_weight:
+            raise InputError(f"Text can't be scored: {_NO_HEAD}")
+        return model.network
 
     def process(self, model: Model) -> Process:
         return SimplexProcess(model.network, model.config.sample.placement)
@@ -86,6 +155,7 @@ class SimplexFamily(TextFamily):
         rows = {
             "Block": f"{diffusion.block_size} tokens, after a {diffusion.context} context",
             "Self-conditioning": "yes" if diffusion.self_conditioning else "no",
+            "Next-token head": "yes" if diffusion.next_token_weight else "no",
         }
         title = "A simplex diffusion language model: SSD-LM (arXiv 2210.17432)"
         return CardText(title, ("diffusion", "ssd-lm"), rows)

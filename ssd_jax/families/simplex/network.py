@@ -1,11 +1,14 @@
 """SSD-LM's denoiser: a clean context and noisy blocks in, logits of the blocks' tokens out."""
 
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from ssd_jax.config.sections import Config
+from ssd_jax.families.simplex.drafter import Drafter
 from ssd_jax.families.simplex.sparse import SparseProbs, is_sparse, likeliest
 from ssd_jax.nn import masks
 from ssd_jax.nn.attention import Cache, write_cache
@@ -32,6 +35,15 @@ class Denoiser(nnx.Module):
         )
         self.transformer = Transformer(config.model, rngs)
         self.head = MaskedLMHead(config.model, vocab_size, rngs)
+        if config.diffusion.next_token_weight:
+            self.drafter = Drafter(config.model, rngs)
+
+    def encode_causally(
+        self, tokens: Int[Array, " length"], dropout_key: PRNGKeyArray | None = None
+    ) -> tuple[Float[Array, "length width"], Cache]:
+        """Encodes clean tokens. With a next-token head, a state's `logits` are the next token's."""
+        positions, mask = jnp.arange(len(tokens)), masks.causal(len(tokens))
+        return self.transformer(self.word_table[tokens], positions, mask, None, dropout_key)
 
     def prefill(
         self, context: Int[Array, " capacity"], dropout_key: PRNGKeyArray | None = None
@@ -39,8 +51,7 @@ class Denoiser(nnx.Module):
         """Returns the context's keys and values, or None if they depend on the block."""
         if self.diffusion.context == "bidirectional":
             return None
-        positions, mask = jnp.arange(len(context)), masks.causal(len(context))
-        return self.transformer(self.word_table[context], positions, mask, None, dropout_key)[1]
+        return self.encode_causally(context, dropout_key)[1]
 
     def extend(self, cache: Cache, tokens: Int[Array, " block"], start: Int[Array, ""]) -> Cache:
         """Adds clean tokens to a cache that holds `start` of them."""
@@ -52,6 +63,10 @@ class Denoiser(nnx.Module):
     def mean_row(self) -> Float[Array, " width"]:
         """The mean row of the simplex table, which embeds the uniform distribution."""
         return self.simplex_table[...].mean(axis=0, dtype=jnp.float32)
+
+    def pure_noise(self) -> Float[Array, " width"]:
+        """The mean embedding of x_T, from which every draft starts."""
+        return self.mean_row() + self.time_slope[...] + self.time_bias[...]
 
     def __call__(
         self,
@@ -107,6 +122,11 @@ class Denoiser(nnx.Module):
     def logits(self, hidden: Float[Array, "*lead width"]) -> Float[Array, "*lead vocab"]:
         flat = self.head(hidden.reshape(-1, self.model.width), self.word_table[...])
         return flat.reshape(*hidden.shape[:-1], -1)
+
+    def logits_among(self, tokens: Int[Array, " n"] | slice) -> Callable[[Array], Array]:
+        """Returns a function like `logits` that scores only `tokens`, whose rows it reads once."""
+        rows, bias = self.word_table[tokens], self.head.bias[tokens]
+        return lambda x: project(self.head.transform(x), rows.T, self.model.dtype) + bias[None]
 
     def losses(
         self, hidden: Float[Array, "*lead width"], targets: Int[Array, "*lead"]

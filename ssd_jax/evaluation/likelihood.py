@@ -1,0 +1,137 @@
+"""The probability that a model gives to texts: exactly, or as a variational bound."""
+
+import functools
+import logging
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jaxtyping import Array, Float, Int, UInt32
+
+from ssd_jax.config.rules import check_value
+from ssd_jax.data.dataset import batch_of_texts
+from ssd_jax.data.tokenizer import Tokenizer
+from ssd_jax.evaluation.bootstrap import estimate, ratio
+from ssd_jax.evaluation.token_losses import Window, encode_after_prompts, score_windows
+from ssd_jax.nn.windows import context_start
+from ssd_jax.protocols import Example, LikelihoodBound, Model
+from ssd_jax.utils.errors import InputError
+from ssd_jax.utils.progress import progress_bar
+
+log = logging.getLogger(__name__)
+
+Progress = Callable[[float], None]  # gets each batch's share of the work
+
+
+class Likelihoods(NamedTuple):
+    log_probs: Float[np.ndarray, " texts"]  # in nats
+    token_counts: Int[np.ndarray, " texts"]  # without the start token, the prompt and the end token
+
+
+def exact(
+    model: Model, texts: Any, prompts: Any = None, advance: Progress = lambda share: None
+) -> Likelihoods:
+    """Sums each text's next-token log-probabilities, given the start token and its prompt."""
+    network, window = model.family.next_token_model(model), model.config.model.max_length
+    texts = _listed("texts", texts)
+    if prompts is None or isinstance(prompts, str):
+        prompts = [prompts or ""] * len(texts)
+    if len(prompts := _listed("prompts", prompts)) != len(texts):
+        raise InputError(f"Give a prompt for each of the {len(texts)} texts, not {len(prompts)}.")
+
+    encoded = list(encode_after_prompts(model.tokenizer, prompts, texts))
+    rows = [[model.tokenizer.start_id, *row] for row, _ in encoded]
+    _warn_of_unknown_words(model.tokenizer, (row for row, _ in encoded))
+    windows = [
+        each
+        for index, (row, of_prompt) in enumerate(encoded)
+        for each in _windows(index, 1 + of_prompt, 1 + len(row), window)
+    ]
+    sums = np.zeros(len(rows))
+    for scored in score_windows(network, rows, windows, window, advance):
+        sums[scored.window.row] -= scored.losses.sum()
+    return _checked(sums, [len(row) - of_prompt for row, of_prompt in encoded])
+
+
+def _windows(row: int, first: int, length: int, window: int) -> Iterator[Window]:
+    while first < length:
+        start = context_start(first, window)
+        yield Window(row, start, first, stop := min(start + window, length))
+        first = stop
+
+
+def bounded(
+    model: Model, texts: Any, seed: int = 0, advance: Progress = lambda share: None
+) -> Likelihoods:
+    """Estimates the family's lower bound on each text's log-probability."""
+    if (bound := model.family.likelihood_bound(model)) is None:
+        raise InputError(
+            f"Only a Diffusion-LM has a variational bound, and this model is {model.family.name}. "
+            "Use log_prob, which is exact."
+        )
+    if not (texts := _listed("texts", texts)):
+        return _checked([], [])
+    tokens, lengths, masks, _ = batch_of_texts(
+        model.tokenizer, texts, model.config.model.max_length
+    ).examples
+    _warn_of_unknown_words(model.tokenizer, (row[1 : n - 1] for row, n in zip(tokens, lengths)))  # noqa: B905
+    sums = []
+    for example in map(Example, tokens, lengths, masks):
+        sums.append(float(_bound(bound, example, np.uint32(seed))))
+        advance(1 / len(texts))
+    return _checked(sums, lengths - 2)
+
+
+@jax.jit
+def _bound(bound: LikelihoodBound, example: Example, seed: UInt32[Array, ""]) -> Float[Array, ""]:
+    # The noise depends on the text, so that errors average out over texts in any order.
+    def mix_in(key: Array, token: Array) -> tuple[Array, None]:
+        return jax.random.fold_in(key, token), None
+
+    return bound(example, jax.lax.scan(mix_in, jax.random.key(seed), example.tokens)[0])
+
+
+def perplexity_column(model: Model, texts: Sequence[str]) -> dict[str, Any]:
+    """A column of `evaluate`'s report: the model's own perplexity on the texts, or a bound."""
+    is_bound = model.family.likelihood_bound(model) is not None
+    with progress_bar() as bar:
+        advance = functools.partial(bar.advance, bar.add_task("", total=1))
+        log_probs, counts = (bounded if is_bound else exact)(model, texts, advance=advance)
+    if not counts.any():
+        raise InputError("The texts have no tokens to score.")
+    sizes = [len(text.encode()) for text in texts]
+    metrics = {
+        "own_perplexity": ratio(-log_probs, counts, np.exp),
+        "bits_per_byte": ratio(-log_probs / np.log(2), sizes),
+    }
+    singly = [[index] for index in range(len(texts))]
+    return {
+        "counts": {"texts": len(texts), "tokens": int(counts.sum())},
+        "scores": {
+            name + "_bound" * is_bound: estimate(metric, singly).as_dict()
+            for name, metric in metrics.items()
+        },
+        "not_computed": {},
+    }
+
+
+def _listed(name: str, texts: Any) -> list[str]:
+    if isinstance(texts, bytes) or not isinstance(texts, Iterable):
+        raise InputError(f"{name} is a string or a list of strings, not {texts!r:.40}.")
+    listed = [texts] if isinstance(texts, str) else texts
+    return [check_value(f"Each of the {name}", text, str) for text in listed]
+
+
+def _warn_of_unknown_words(tokenizer: Tokenizer, rows: Iterable[Any]) -> None:
+    if count := sum(tokenizer.unknown_id in list(row) for row in rows):
+        log.warning(
+            f"Texts with words that the tokenizer doesn't know: {count:,}. "
+            "Each such word is scored as the unknown token, which overstates its probability."
+        )
+
+
+def _checked(log_probs: Any, token_counts: Any) -> Likelihoods:
+    if not np.isfinite(log_probs).all():
+        raise InputError("The log-probabilities are not finite, so the weights are damaged.")
+    return Likelihoods(np.array(log_probs, float), np.array(token_counts, int))

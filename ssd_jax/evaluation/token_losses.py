@@ -1,0 +1,95 @@
+"""Each token's next-token loss, for rows of any length, in a few compiled shapes."""
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+import jax
+import numpy as np
+import optax
+from jaxtyping import Array, Float, Int
+
+from ssd_jax.data.tokenizer import Tokenizer
+from ssd_jax.nn.padding import padded_batches
+from ssd_jax.protocols import NextTokenModel
+
+_HEAD_ROWS = 128  # hidden states that get their logits at once
+
+
+class Window(NamedTuple):
+    """The slice start:stop of the row with index `row`, scored from `first_scored` on."""
+
+    row: int
+    start: int
+    first_scored: int
+    stop: int
+
+
+class ScoredWindow(NamedTuple):
+    window: Window
+    losses: Float[np.ndarray, " scored"]  # in nats
+    hidden: Float[np.ndarray, "length width"]  # of the tokens from `window.start` on
+
+
+def encode_after_prompts(
+    tokenizer: Tokenizer, prompts: Sequence[str], texts: Sequence[str]
+) -> Iterator[tuple[list[int], int]]:
+    """Yields the tokens of each prompt and text joined, and how many are the prompt's alone."""
+    wholes = [prompt + text for prompt, text in zip(prompts, texts, strict=True)]
+    if tokenizer.start_id != tokenizer.end_id:  # unlike GPT-2, it was trained on trimmed documents
+        prompts, wholes = [x.strip() for x in prompts], [x.strip() for x in wholes]
+    for alone, row in zip(*map(tokenizer.encode, (prompts, wholes)), strict=True):
+        yield row, len(os.path.commonprefix([alone, row]))  # type: ignore[type-var]
+
+
+def score_windows(
+    network: NextTokenModel,
+    rows: Sequence[Sequence[int]],
+    windows: Sequence[Window],
+    longest: int,
+    advance: Callable[[float], None],
+) -> Iterator[ScoredWindow]:
+    """Scores the windows, grouped by length. `advance` gets each batch's share of the work."""
+    pieces = [rows[each.row][each.start : each.stop] for each in windows]
+    for indices, tokens, _ in padded_batches(pieces, longest):
+        batch = [windows[index] for index in indices]
+        hidden = np.asarray(_hidden(network, tokens), np.float32)
+        places = [
+            (place, column - start)
+            for place, (_, start, first, stop) in enumerate(batch)
+            for column in range(first, stop)
+        ]
+        counts = np.cumsum([each.stop - each.first_scored for each in batch])
+        losses = np.split(_losses_at(network, hidden, tokens, places), counts[:-1])
+        yield from map(ScoredWindow, batch, losses, hidden)
+        advance(len(indices) / len(windows))
+
+
+def _losses_at(
+    network: NextTokenModel,
+    hidden: Float[np.ndarray, "batch length width"],
+    tokens: Int[np.ndarray, "batch length"],
+    places: Sequence[tuple[int, int]],
+) -> Float[np.ndarray, " places"]:
+    """The losses at `places` only, since the output head is a third of GPT-2's cost."""
+    filled = [*places, *list(places[:1]) * (-len(places) % _HEAD_ROWS)]
+    chunks = np.array(filled).reshape(-1, _HEAD_ROWS, 2).transpose(0, 2, 1)
+    losses = [
+        _losses(network, hidden[rows, columns - 1], tokens[rows, columns])
+        for rows, columns in chunks
+    ]
+    return np.concatenate(losses, dtype=float)[: len(places)]
+
+
+@jax.jit
+def _hidden(
+    network: NextTokenModel, tokens: Int[Array, "batch length"]
+) -> Float[Array, "batch length width"]:
+    return jax.vmap(network.encode_causally)(tokens)[0]
+
+
+@jax.jit
+def _losses(
+    network: NextTokenModel, hidden: Float[Array, "n width"], targets: Int[Array, " n"]
+) -> Float[Array, " n"]:
+    return optax.softmax_cross_entropy_with_integer_labels(network.logits(hidden), targets)

@@ -1,0 +1,137 @@
+"""The loop of a `DraftingSampler`: each network call verifies one draft and prepares the next.
+
+A token's random key depends only on the token's number. A draft is accepted for as long as it
+equals what the network chooses with those keys, so drafts change the speed and never the text.
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Int, Key
+
+from ssd_jax.nn.windows import context_start
+from ssd_jax.protocols import NOT_FINITE, Context, ContextCache, DraftingSampler, Guidance, Step
+from ssd_jax.sampling import watching
+from ssd_jax.sampling.loop import Limits, Rows, Written, fold, row_keys, spans
+from ssd_jax.sampling.watching import NO_TOKEN
+
+
+class _Texts(NamedTuple):
+    tokens: Int[Array, "batch room"]  # each context, then what has been written after it
+    lengths: Int[Array, " batch"]
+    starts: Int[Array, " batch"]  # of the window, and so of the cache
+    ended: Bool[Array, " batch"]
+    guidance_states: tuple[Any, ...]
+
+
+class _Progress(NamedTuple):
+    texts: _Texts
+    cache: ContextCache  # of all the window's tokens but the last
+    draft: Int[Array, "batch draft"]
+    calls: Int[Array, " batch"]
+
+
+def verify_rows(
+    most_tokens: int,
+    sampler: DraftingSampler,
+    guidance: tuple[Guidance, ...],
+    limits: Limits,
+    rows: Rows,
+) -> Written:
+    """Does what `sample_rows` does, with each row advancing by as many tokens as it accepts."""
+    writer, (given, lengths) = _Writer(sampler, guidance, limits, rows), rows.context
+    zeros = jnp.zeros_like(lengths)
+    room = jnp.pad(given, ((0, 0), (0, most_tokens + sampler.draft_length + 1)))
+    texts = _Texts(room, lengths, zeros, lengths == 0, rows.guidance_states)
+    texts, calls = jax.lax.while_loop(lambda x: ~x[0].ended.all(), writer.window, (texts, zeros))
+    return Written(spans(texts.tokens, lengths, most_tokens), calls, texts.guidance_states)
+
+
+class _Writer:
+    def __init__(
+        self, sampler: DraftingSampler, guidance: tuple[Guidance, ...], limits: Limits, rows: Rows
+    ) -> None:
+        self.sampler, self.guidance, self.limits, self.rows = sampler, guidance, limits, rows
+        self.keys = row_keys(limits, rows)
+
+    def window(self, before: tuple[_Texts, Array]) -> tuple[_Texts, Int[Array, " batch"]]:
+        """Encodes each row's window, and writes until every row has ended or has filled it."""
+        texts, calls = before
+        texts = texts._replace(starts=context_start(texts.lengths, self.sampler.window))
+        tokens, lengths = self._context(texts)
+        cache, verdicts = self.sampler.begin(Context(tokens, lengths * ~texts.ended))
+        no_draft = jnp.full((len(calls), self.sampler.draft_length), NO_TOKEN)
+        first = self._advance(_Progress(texts, cache, no_draft, calls), verdicts)
+        last = jax.lax.while_loop(lambda x: self._can_write(x.texts).any(), self._round, first)
+        return last.texts, last.calls
+
+    def _round(self, before: _Progress) -> _Progress:
+        texts = before.texts
+        unread = jnp.hstack([spans(texts.tokens, texts.lengths - 1, 1), before.draft])
+        cached = jnp.maximum(texts.lengths - texts.starts - 1, 0)
+        cache, verdicts = self.sampler.verify(before.cache, unread, cached)
+        return self._advance(before._replace(cache=cache), verdicts)
+
+    def _advance(self, before: _Progress, verdicts: Any) -> _Progress:
+        """Writes the accepted part of each draft and one token more, and drafts what follows."""
+        took_part = self._can_write(before.texts)
+        expected = jnp.pad(before.draft, ((0, 0), (0, 1)), constant_values=NO_TOKEN)
+
+        def write(state: tuple[Array, _Texts, Array]) -> tuple[Array, _Texts, Array]:
+            place, texts, is_writing = state
+            texts, tokens = self._write_token(texts, verdicts, place, is_writing)
+            is_accepted = is_writing & (tokens == expected[:, place])
+            return place + 1, texts, is_accepted & self._can_write(texts)
+
+        start = jnp.int32(0), before.texts, took_part
+        _, texts, _ = jax.lax.while_loop(lambda state: state[2].any(), write, start)
+        counts = texts.lengths - before.texts.lengths
+        if self.limits.watcher is not None:
+            self._show(before, texts, counts)
+
+        draft = before.draft
+        if length := self.sampler.draft_length:
+            numbers = self._written(texts)[:, None] + jnp.arange(length)[None, :]
+            keys = jax.vmap(fold, (None, 1), 1)(self.keys, numbers)
+            accepted = jnp.maximum(counts - 1, 0)
+            draft = self.sampler.draft(verdicts, accepted, Context(*texts[:2]), keys)
+        return _Progress(texts, before.cache, draft, before.calls + took_part)
+
+    def _write_token(
+        self, texts: _Texts, verdicts: Any, place: Int[Array, ""], is_writing: Bool[Array, " batch"]
+    ) -> tuple[_Texts, Int[Array, " batch"]]:
+        written = self._written(texts)
+        keys: Key[Array, " batch"] = fold(self.keys, written)
+        step = Step(jnp.int32(0), keys, self._context(texts), written)
+        prediction = self.sampler.predict(verdicts, place, step)
+        guided = list(zip(self.guidance, texts.guidance_states, strict=True))
+        for each, state in guided:
+            prediction = each(prediction, step, state)
+        chosen, counts = prediction.choose().tokens, is_writing.astype(jnp.int32)
+
+        tokens, limits = chosen[:, 0], self.limits
+        is_last = (tokens == limits.stop_token) | (written + 1 >= limits.max_new_tokens)
+        return texts._replace(
+            tokens=texts.tokens.at[jnp.arange(len(tokens)), texts.lengths].set(tokens),
+            lengths=texts.lengths + counts,
+            ended=texts.ended | (is_writing & (is_last | (tokens == NOT_FINITE))),
+            guidance_states=tuple(x.advance(state, written, chosen, counts) for x, state in guided),
+        ), tokens
+
+    def _written(self, texts: _Texts) -> Int[Array, " batch"]:
+        return self.rows.tokens_written + texts.lengths - self.rows.context.lengths
+
+    def _context(self, texts: _Texts) -> Context:
+        capacity = self.rows.context.tokens.shape[1]
+        return Context(spans(texts.tokens, texts.starts, capacity), texts.lengths - texts.starts)
+
+    def _can_write(self, texts: _Texts) -> Bool[Array, " batch"]:
+        return ~texts.ended & (texts.lengths - texts.starts < self.sampler.window)
+
+    def _show(self, before: _Progress, texts: _Texts, counts: Int[Array, " batch"]) -> None:
+        rows, size = self.rows, self.sampler.draft_length + 1
+        new = spans(texts.tokens, before.texts.lengths, size)
+        new = jnp.where(jnp.arange(size)[None, :] < counts[:, None], new, NO_TOKEN)
+        place = rows.prompt_index, rows.sample_index, rows.blocks_written + before.calls
+        watching.show_round(self.limits.watcher, *place, before.draft, new)
