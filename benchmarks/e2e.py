@@ -32,15 +32,20 @@ def arguments(
 
 
 def recipe(name: str, trainset: Path) -> ConfigDict:
-    """`name` is ours, published, diffusion-lm or autoregressive. All share a backbone."""
+    """`name` is ours, head, published, diffusion-lm or autoregressive. All share a backbone.
+
+    `ours` is our diffusion recipe alone, and `head` adds the next-token head to it.
+    """
     config = ssd_jax.load_config("e2e_diffusion_lm" if name == "diffusion-lm" else "e2e")
     config.data.path = str(trainset)
     config.model.update(layers=3, width=128, heads=4, mlp_width=384)
     config.train.update(batch_size=32, accumulation=1, eval_samples=0)
-    config.train.update(eval_every=10**6, checkpoint_every=1000)
+    config.train.update(eval_every=10**6, eval_rows=2000, checkpoint_every=1000)
     config.sample.update(max_new_tokens=24, top_p=0.9)
     if name == "autoregressive":
         config.model.family = name
+    if name == "ours":
+        config.diffusion.next_token_weight = 0.0
     if name == "published":
         config.diffusion.update(
             ssd_jax.load_config("ssdlm_paper").diffusion.to_dict(), block_size=8
@@ -49,9 +54,12 @@ def recipe(name: str, trainset: Path) -> ConfigDict:
     return config
 
 
+def _metrics(workdir: Path) -> list[dict[str, float]]:
+    return list(map(json.loads, (workdir / "metrics.jsonl").read_text().splitlines()))
+
+
 def _step_rates(workdir: Path) -> list[float]:
-    rows = (workdir / "metrics.jsonl").read_text().splitlines()
-    return [json.loads(row)["steps_per_second"] for row in rows]
+    return [row["steps_per_second"] for row in _metrics(workdir)]
 
 
 def train(
@@ -72,7 +80,9 @@ def train(
     model = ssd_jax.fit(config, workdir)
     spent = sum(100 / rate for rate in _step_rates(workdir)) / 60
     size = sum(x.size for x in model.params.values())
-    print(f"{workdir.name}: {size:,} weights, {steps:,} steps, {spent:.1f} minutes", flush=True)
+    print(f"{workdir.name}: {size:,} weights, {steps:,} steps, {spent:.1f} minutes")
+    last = _metrics(workdir)[-1].items()
+    print(*(f"{k} {x:.4f}" for k, x in last if "held_out" in k and "noise" not in k), flush=True)
     return model
 
 

@@ -1,4 +1,4 @@
-"""Trains four models for the same time on E2E, and scores them beside human text.
+"""Trains five models for the same time on E2E, and scores them beside human text.
 
     python -m benchmarks.e2e_comparison trainset.csv devset.csv
 
@@ -6,27 +6,29 @@ They share the backbone, the batch and the optimizer, and all but Diffusion-LM s
 Run it on an idle machine. The same command goes on where it stopped.
 """
 
+from typing import Any
+
 from benchmarks import e2e
 from ssd_jax.api import model_of
 from ssd_jax.cli import common
 from ssd_jax.evaluation.sweeps import Point
 
-STEPS = {
-    "autoregressive": [None],
-    "published": [32, 1000],
-    "ours": [8, 32],
-    "diffusion-lm": [16, 64],
+SETTINGS: dict[str, list[dict[str, Any]]] = {
+    "autoregressive": [{}],
+    "head": [{"verify": True}, {"next_token": True}, {"steps": 32}],
+    "ours": [{"steps": 8}, {"steps": 32}],
+    "published": [{"steps": 32}, {"steps": 1000}],
+    "diffusion-lm": [{"steps": 16}, {"steps": 64}],
 }
 
 
 def main() -> None:
-    args = e2e.arguments(__doc__, "comparison", minutes=6, num_prompts=128, models=list(STEPS))
+    args = e2e.arguments(__doc__, "comparison", minutes=6, num_prompts=128, models=list(SETTINGS))
     points = []
     for name in args.models:
         model = e2e.train(e2e.recipe(name, args.trainset), args.minutes, args.workdir / name)
-        for steps in STEPS[name]:
-            settings = {"steps": steps} if steps else {}
-            exact = {"early_exit": 0.0} if name in ("published", "ours") else {}
+        for settings in SETTINGS[name]:
+            exact = {"early_exit": 0.0} if "steps" in settings and name != "diffusion-lm" else {}
             points.append(Point({"model": name} | settings, model_of(model), settings | exact))
     print(e2e.score(args, points, tokenized_as=args.models[0]))
 

@@ -40,7 +40,7 @@ def main() -> None:
     config.tokenizer.update(kind="hub", name=args.model)
     shape = read_pretrained(Source(args.model), "masked LM").config
     config.model.update(dataclasses.asdict(shape), max_length=24)
-    config.diffusion.self_conditioning = False
+    config.diffusion.update(self_conditioning=False, next_token_weight=0.0)
     config.optimizer.update(name="adamw", learning_rate=2e-4, warmup_steps=5, ema=0.0)
     config.train.update(steps=args.steps, batch_size=8, log_every=10, eval_rows=128, eval_samples=0)
     for start in (args.model, ""):

@@ -12,6 +12,7 @@ from flax import nnx
 from helpers import (
     AUTOREGRESSIVE,
     DIFFUSION_LM,
+    NO_HEAD,
     ONE_LAYER,
     TESTS,
     column,
@@ -148,7 +149,7 @@ def model_of_family(family, **sections):
     return random_word_model(tiny_config(family, ONE_LAYER, **sections))
 
 
-@pytest.mark.parametrize("family", [{}, AUTOREGRESSIVE, DIFFUSION_LM], ids=str)
+@pytest.mark.parametrize("family", [NO_HEAD, AUTOREGRESSIVE, DIFFUSION_LM], ids=str)
 def test_a_loss_is_given_the_logits_that_the_familys_own_loss_comes_from(family):
     """The mean of |own loss - cross-entropy| is 0, but for Diffusion-LM's further terms."""
 

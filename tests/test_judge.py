@@ -1,7 +1,7 @@
 import jax
 import numpy as np
 import pytest
-from helpers import WORDS
+from helpers import TESTS, WORDS
 from scipy import special
 
 import ssd_jax
@@ -54,9 +54,9 @@ def test_past_the_window_each_token_is_scored_once_with_half_a_window_or_more(ju
         assert np.abs(np.array(possible) - found).min() < 1e-4
 
 
-def test_a_diffusion_model_is_no_judge(finished_run):
-    with pytest.raises(ssd_jax.InputError, match="must be GPT-2 or autoregressive"):
-        Judge(finished_run)
+def test_a_diffusion_model_without_a_head_is_no_judge():
+    with pytest.raises(ssd_jax.InputError, match="can't be the judge.*no next-token head"):
+        Judge(TESTS / "stored/v1/export")
 
 
 @pytest.mark.torch

@@ -51,9 +51,10 @@ def test_the_one_pass_loss_equals_the_block_by_block_loss(recipe, vocab):
             logits = denoise(*inputs, feedback_of(logits), mean_row)
         log_probs = special.log_softmax(np.asarray(logits)[0], axis=-1)
         losses.append(-log_probs[np.arange(4), row[start : start + 4]].mean())
-    assert loss["loss"].sum / loss["loss"].weight == pytest.approx(np.mean(losses), abs=1e-5)
-    bands = [total for name, total in loss.items() if name != "loss"]
-    np.testing.assert_allclose(np.sum(bands, axis=0), loss["loss"], rtol=1e-5)
+    denoising = loss["loss" if recipe else "loss_denoising"]
+    assert denoising.sum / denoising.weight == pytest.approx(np.mean(losses), abs=1e-5)
+    bands = [total for name, total in loss.items() if "noise" in name]
+    np.testing.assert_allclose(np.sum(bands, axis=0), denoising, rtol=1e-5)
 
 
 @pytest.mark.parametrize("recipe", [{}, PUBLISHED], ids=["ours", "published"])
@@ -62,9 +63,9 @@ def test_a_block_sees_the_clean_tokens_before_it_and_no_others(recipe):
     objective, network = SimplexObjective(config, VOCAB), random_network(config)
     blocks = jax.device_get(jax.jit(objective.draw_blocks)(ROW, 16, KEY))
     predict = functools.partial(jax.jit(objective.predict), network, blocks=blocks)
-    before = np.asarray(predict(ROW))
+    before = np.asarray(predict(ROW).blocks)
     for position in range(20):
-        after = np.asarray(predict((np.asarray(ROW) + (np.arange(20) == position)) % VOCAB))
+        after = np.asarray(predict((np.asarray(ROW) + (np.arange(20) == position)) % VOCAB).blocks)
         changed = (after != before).any(axis=(1, 2))
         np.testing.assert_array_equal(changed, position < blocks.starts)
 

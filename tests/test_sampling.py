@@ -169,7 +169,7 @@ def test_steps_and_block_size_are_free(model, block_size, steps):
 def test_a_long_prompt_keeps_its_end_and_is_reported(model, caplog):
     (long,) = model.generate(f"{WORDS} {WORDS}")
     assert long.prompt_tokens_cut == 35 - 16
-    assert "cut to the last 16 tokens: number 1" in caplog.text
+    assert "cut to the last 16 tokens or fewer: number 1" in caplog.text
     assert long.tokens == model.generate(f"c c c {WORDS}")[0].tokens
 
 

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import ONE_LAYER, random_model, random_network, step_at, tiny_config
+from helpers import NO_HEAD, ONE_LAYER, random_model, random_network, step_at, tiny_config
 from scipy import special, stats
 
 import ssd_jax
@@ -112,7 +112,7 @@ def test_the_vocabulary_decides_the_default(vocab, settings, is_sparse):
 
 
 def test_a_block_has_the_same_distribution_under_either_noise():
-    config = tiny_config(ONE_LAYER, sample={"projection": "greedy", "block_size": 2})
+    config = tiny_config(ONE_LAYER, NO_HEAD, sample={"projection": "greedy", "block_size": 2})
     network, rows = random_network(config, 2100), 1000
     context = Context(jnp.zeros((rows, 1), int), jnp.ones(rows, int))
     blocks = []

@@ -26,13 +26,13 @@ import helpers  # noqa: E402
 import ssd_jax  # noqa: E402
 from ssd_jax.data.dataset import batch_of_texts  # noqa: E402
 from ssd_jax.nn.attention import apply_rope  # noqa: E402
-from ssd_jax.sampling import batching, loop  # noqa: E402
+from ssd_jax.sampling import batching  # noqa: E402
 from ssd_jax.training.step import Stepper  # noqa: E402
 
 
-def only_traced(max_blocks):
+def only_traced(loop, max_blocks):
     def run(shared, rows):
-        shapes = jax.eval_shape(functools.partial(loop.sample_rows, max_blocks), *shared, rows)
+        shapes = jax.eval_shape(functools.partial(loop, max_blocks), *shared, rows)
         return jax.tree.map(lambda x: np.full(x.shape, 3, x.dtype), shapes)
 
     return run
@@ -54,6 +54,8 @@ def main():
     steering = {"guides": [classifier.guide(0)], "require": "a", "num_samples": 2}
     for family, arguments in [
         ({}, steering),
+        ({}, steering | {"verify": True}),
+        ({}, {"next_token": True}),
         (helpers.PUBLISHED, {"projection": "multi_hot"}),
         ({"diffusion": {"noise": "sparse"}}, {}),
         (helpers.AUTOREGRESSIVE, {}),

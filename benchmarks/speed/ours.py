@@ -42,7 +42,7 @@ def _config(setting: Setting, shape: Shape, roberta: bool = False, muon: bool = 
     config.model.update(layers=shape.layers, width=shape.width, mlp_width=4 * shape.width)
     config.model.update(heads=shape.heads, max_length=WINDOW, dtype=setting.dtype, dropout=0.0)
     config.model.remat = False
-    config.diffusion.block_size = BLOCK
+    config.diffusion.update(block_size=BLOCK, next_token_weight=0.0)  # the baseline has no head
     config.sample.update(steps=setting.steps, top_p=TOP_P, early_exit=0.0)
     config.optimizer.learning_rate = 1e-4
     if not muon:  # the baseline's optimizer

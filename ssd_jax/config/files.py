@@ -27,6 +27,10 @@ class _RecordingDict(ConfigDict):
         super().__setitem__(key, value)
         self.__dict__.setdefault("_assigned", set()).add(key)
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)  # which assigns every field, in a deep copy or an unpickled one
+        vars(self)["_assigned"] = set(state.get("_assigned", ()))
+
 
 def default_config() -> ConfigDict:
     """Returns a new config with every field at its default, for a config file to start from."""

@@ -114,7 +114,8 @@ def _inputs(
     family = family_of(config)
     config, weights, read_data, inherited = family.start(config, saved.model)
     if inherited:
-        config = _with_inherited(config, updated(inherited, chosen_settings))
+        merged = updated(inherited, chosen_settings)
+        config = _with_inherited(config, family.resolve_settings(merged, chosen_settings, False))
     check_sample_section(config)
     run.check_same_config(config, saved.step)
     data = read_data()
