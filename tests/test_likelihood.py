@@ -19,6 +19,8 @@ from scipy import special, stats
 
 import ssd_jax
 from ssd_jax import evaluate
+from ssd_jax.api import model_of
+from ssd_jax.evaluation.likelihood import perplexity_column
 from ssd_jax.families.embedding.bound import VariationalBound
 from ssd_jax.families.embedding.network import Prediction
 from ssd_jax.families.embedding.schedule import alpha_bars
@@ -111,6 +113,11 @@ def test_evaluate_reports_own_perplexities_and_names_a_bound(model, diffusion_lm
     for wrong, message in [([*flags, "--judge=none"], "takes no --judge"), (flags[:2], "--data")]:
         with pytest.raises(ssd_jax.InputError, match=message):
             evaluate.main(wrong)
+
+
+def test_a_bound_leaves_out_and_counts_texts_that_are_too_long(diffusion_lm):
+    column = perplexity_column(model_of(diffusion_lm), TEXTS)
+    assert column["counts"] == {"texts": 3, "tokens": 6, "too_long": 1}
 
 
 def test_a_judge_gives_its_own_probabilities(model, tmp_path):

@@ -3,6 +3,7 @@
 import copy
 import json
 import pickle
+import shutil
 
 import jax
 import numpy as np
@@ -13,6 +14,7 @@ from helpers import (
     PUBLISHED,
     TESTS,
     VOCAB,
+    config_flags,
     example,
     merged,
     random_model,
@@ -24,6 +26,7 @@ from helpers import (
 from scipy import special
 
 import ssd_jax
+from ssd_jax import train
 from ssd_jax.config.files import chosen_values
 from ssd_jax.families.registry import check_training_config, family_of
 from ssd_jax.families.simplex.objective import SimplexObjective
@@ -82,6 +85,14 @@ def test_the_head_is_on_by_default_only_with_a_causal_context(copied):
     config.diffusion.next_token_weight = 1.0
     with pytest.raises(ssd_jax.InputError, match="show each token the next one"):
         weight(config)
+
+
+def test_asking_a_stored_run_for_a_head_is_refused_and_not_ignored(tmp_path):
+    run = shutil.copytree(TESTS / "stored/v1/run", tmp_path / "run")
+    flags = config_flags(json.loads((run / "run.json").read_text())["config"])
+    assert "--config.diffusion.next_token_weight=1.0" in flags
+    with pytest.raises(ssd_jax.InputError, match="next_token_weight"):
+        train.main([*flags, f"--workdir={run}"])
 
 
 def test_a_model_with_a_head_can_start_a_run_without_one_and_the_reverse(tmp_path):

@@ -11,6 +11,7 @@ from helpers import (
     NO_HEAD,
     ONE_LAYER,
     PUBLISHED,
+    WORDS,
     forked,
     network_of,
     random_model,
@@ -151,6 +152,20 @@ def test_at_temperature_0_it_equals_a_plain_loop_past_the_window(model, mode):
 
 
 @pytest.mark.exact_shapes
+def test_a_few_tokens_after_a_long_prompt_are_those_that_log_prob_prefers():
+    model = random_model(tiny_config(ONE_LAYER, model={"max_length": 64}))
+    words = WORDS.split()
+    bias = np.where(np.arange(model.vocab_size) < 3, -100, 0).astype(np.float32)  # no special token
+    model = model.with_params(model.params | {"head.bias": bias})
+    prompts = [" ".join(np.random.default_rng(n).choice(words, n)) for n in (60, 61, 62, 100)]
+    for each in model.generate(prompts, verify=True, temperature=0, max_new_tokens=4):
+        text = each.prompt
+        for _ in range(4):
+            text += " " + words[model.log_prob([f" {word}" for word in words], text).argmax()]
+        assert each.prompt + each.text == text
+
+
+@pytest.mark.exact_shapes
 def test_samples_and_their_calls_do_not_depend_on_the_batch(model):
     settings = {"num_samples": 3, "max_new_tokens": 16}
     alone, together = (model.generate(PROMPTS, batch_size=n, **settings) for n in (1, 16))
@@ -227,7 +242,11 @@ def test_the_models_own_mode_gives_way_to_what_needs_diffusion(model, caplog):
     diffused = model.generate(verify=False, num_samples=4)
     assert diffused == model.generate(steps=3, num_samples=4) != model.generate(num_samples=4)
     assert model.generate(require="a") == model.generate(require="a", verify=False)
-    assert not caplog.text
+    idle = ssd_jax.Guide(lambda draft: draft.probs.sum(), strength=0, every=2)
+    assert model.generate(guides=[idle], num_samples=4) == diffused
+    assert model.generate(ban=set()) == model.generate() and not caplog.text
+    model.stream(guides=[idle], verify=True)
+    assert "during and every don't apply" in caplog.text
     model.stream(verify=True, steps=3), model.stream(next_token=True, draft_length=2)
     assert "with verify or next_token: steps" in caplog.text
     assert "without verify: draft_length" in caplog.text

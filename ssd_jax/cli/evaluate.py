@@ -99,14 +99,13 @@ def _score_corpus(args: argparse.Namespace) -> dict[str, Any]:
         raise ssd_jax.InputError(f"--data can have at most {MAX_ENTRIES:,} texts.")
 
     from ssd_jax.api import model_of  # after --help, since they import JAX
-    from ssd_jax.evaluation.likelihood import perplexity_column
+    from ssd_jax.evaluation.likelihood import check_can_score, perplexity_column
 
-    columns = {}
-    for name in args.model:
-        model = model_of(ssd_jax.load(name))
-        with located(f"{name} can't score {args.data}"):
-            columns[name] = perplexity_column(model, texts)
-    return columns
+    models = {name: model_of(ssd_jax.load(name)) for name in args.model}
+    for name, model in models.items():  # before any slow work
+        with located(name):
+            check_can_score(model)
+    return {name: perplexity_column(model, texts) for name, model in models.items()}
 
 
 def _score_samples(args: argparse.Namespace) -> dict[str, Any]:

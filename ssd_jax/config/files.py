@@ -32,6 +32,10 @@ class _RecordingDict(ConfigDict):
         vars(self)["_assigned"] = set(state.get("_assigned", ()))
 
 
+class _Chosen(dict[str, Any]):
+    """A result of `chosen_values`, in which every field that is present was chosen."""
+
+
 def default_config() -> ConfigDict:
     """Returns a new config with every field at its default, for a config file to start from."""
     config = ConfigDict(values := dataclasses.asdict(Config()))
@@ -101,7 +105,9 @@ def chosen_values(config: ConfigDict | Mapping[str, Any]) -> dict[str, Any]:
     """
     if not isinstance(config, ConfigDict | Mapping):
         raise InputError(f"A config is a ConfigDict or a dictionary, not {config!r:.40}.")
-    values = config.to_dict() if isinstance(config, ConfigDict) else dict(config)
+    if isinstance(config, _Chosen):
+        return config
+    values = _Chosen(config.to_dict() if isinstance(config, ConfigDict) else config)
     for section, contextual in _CONTEXTUAL_DEFAULTS.items():
         fields, defaults = values.get(section), vars(getattr(Config, section))
         if isinstance(fields, Mapping) and fields.keys() == defaults.keys():

@@ -72,10 +72,10 @@ class Judge:
         # GPT-2 has only a separator, and the papers put none before a prompt.
         has_start = tokenizer.start_id != tokenizer.end_id
         texts = [text if text.strip() else "" for text in texts]
-        for row, of_prompt in encode_after_prompts(tokenizer, prompts, texts):
-            opening = [tokenizer.start_id] if has_start or not of_prompt else []
+        for row, prompt_length in encode_after_prompts(tokenizer, prompts, texts):
+            opening = [tokenizer.start_id] if has_start or not prompt_length else []
             rows.append(opening + row)
-            firsts.append(len(opening) + of_prompt)
+            firsts.append(len(opening) + prompt_length)
         return rows, firsts
 
     def _windows(self, row: int, first: int, length: int) -> Iterator[Window]:

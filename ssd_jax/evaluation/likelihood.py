@@ -45,13 +45,13 @@ def exact(
     _warn_of_unknown_words(model.tokenizer, (row for row, _ in encoded))
     windows = [
         each
-        for index, (row, of_prompt) in enumerate(encoded)
-        for each in _windows(index, 1 + of_prompt, 1 + len(row), window)
+        for index, (row, prompt_length) in enumerate(encoded)
+        for each in _windows(index, 1 + prompt_length, 1 + len(row), window)
     ]
     sums = np.zeros(len(rows))
     for scored in score_windows(network, rows, windows, window, advance):
         sums[scored.window.row] -= scored.losses.sum()
-    return _checked(sums, [len(row) - of_prompt for row, of_prompt in encoded])
+    return _checked(sums, [len(row) - prompt_length for row, prompt_length in encoded])
 
 
 def _windows(row: int, first: int, length: int, window: int) -> Iterator[Window]:
@@ -75,7 +75,8 @@ def bounded(
     tokens, lengths, masks, _ = batch_of_texts(
         model.tokenizer, texts, model.config.model.max_length
     ).examples
-    _warn_of_unknown_words(model.tokenizer, (row[1 : n - 1] for row, n in zip(tokens, lengths)))  # noqa: B905
+    rows = zip(tokens, lengths, strict=True)
+    _warn_of_unknown_words(model.tokenizer, (row[1 : length - 1] for row, length in rows))
     sums = []
     for example in map(Example, tokens, lengths, masks):
         sums.append(float(_bound(bound, example, np.uint32(seed))))
@@ -92,14 +93,23 @@ def _bound(bound: LikelihoodBound, example: Example, seed: UInt32[Array, ""]) ->
     return bound(example, jax.lax.scan(mix_in, jax.random.key(seed), example.tokens)[0])
 
 
+def check_can_score(model: Model) -> None:
+    if model.family.likelihood_bound(model) is None:
+        model.family.next_token_model(model)
+
+
 def perplexity_column(model: Model, texts: Sequence[str]) -> dict[str, Any]:
     """A column of `evaluate`'s report: the model's own perplexity on the texts, or a bound."""
     is_bound = model.family.likelihood_bound(model) is not None
+    given, window = len(texts), model.config.model.max_length
+    if is_bound:  # which is of a whole row, and so can't go in strides
+        rows = model.tokenizer.encode([text.strip() for text in texts])
+        texts = [text for text, row in zip(texts, rows, strict=True) if len(row) + 2 <= window]
     with progress_bar() as bar:
         advance = functools.partial(bar.advance, bar.add_task("", total=1))
         log_probs, counts = (bounded if is_bound else exact)(model, texts, advance=advance)
     if not counts.any():
-        raise InputError("The texts have no tokens to score.")
+        raise InputError("There is nothing to score: every text is empty, or too long for a bound.")
     sizes = [len(text.encode()) for text in texts]
     metrics = {
         "own_perplexity": ratio(-log_probs, counts, np.exp),
@@ -107,7 +117,11 @@ def perplexity_column(model: Model, texts: Sequence[str]) -> dict[str, Any]:
     }
     singly = [[index] for index in range(len(texts))]
     return {
-        "counts": {"texts": len(texts), "tokens": int(counts.sum())},
+        "counts": {
+            "texts": len(texts),
+            "tokens": int(counts.sum()),
+            "too_long": given - len(texts),
+        },
         "scores": {
             name + "_bound" * is_bound: estimate(metric, singly).as_dict()
             for name, metric in metrics.items()

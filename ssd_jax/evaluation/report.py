@@ -51,6 +51,7 @@ _COUNTS = {
     "samples": "Samples",
     "texts": "Texts",
     "tokens": "Tokens",
+    "too_long": "Left out, as longer than the window",
     "empty": "Empty",
     "past_the_window": "Past the judge's window",
     "with_unknown_words": "With words the judge lacks",

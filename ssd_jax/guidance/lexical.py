@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Sequence, Sized
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -42,7 +42,8 @@ class LexicalConstraints(NamedTuple):
 
     @property
     def any_given(self) -> bool:
-        return self.must_end or any(np.size(words) for words in (self.require, self.ban))
+        lists = self.require, self.ban
+        return self.must_end or any(not isinstance(x, Sized) or len(x) for x in lists)
 
     def tokens_to_write(self, max_new_tokens: int) -> int:
         """The most tokens that a sample can take, with an end token if it must have one."""

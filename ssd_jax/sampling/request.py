@@ -53,7 +53,8 @@ def check_request(
     if not isinstance(guides, Sequence) or not all(isinstance(each, Guide) for each in guides):
         raise InputError("guides is a list of classifier.guide(label) or ssd_jax.Guide(function).")
     specs = [spec_of(guide) for guide in guides]
-    is_steered = constraints.any_given or any(spec.steers for spec in specs)
+    # A guide of strength 0 counts, so that it is a fair baseline for other strengths.
+    is_steered = constraints.any_given or bool(specs)
     settings = family.resolve_settings(settings, chosen, is_steered)
     family.check_settings(model.config, settings)
     texts = [prompts] if isinstance(prompts, str) else prompts

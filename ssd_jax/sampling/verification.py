@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int, Key
 
-from ssd_jax.nn.windows import context_start
+from ssd_jax.nn.windows import context_start, stride_of
 from ssd_jax.protocols import NOT_FINITE, Context, ContextCache, DraftingSampler, Guidance, Step
 from ssd_jax.sampling import watching
 from ssd_jax.sampling.loop import Limits, Rows, Written, fold, row_keys, spans
@@ -42,9 +42,16 @@ def verify_rows(
     """Does what `sample_rows` does, with each row advancing by as many tokens as it accepts."""
     writer, (given, lengths) = _Writer(sampler, guidance, limits, rows), rows.context
     zeros = jnp.zeros_like(lengths)
-    room = jnp.pad(given, ((0, 0), (0, most_tokens + sampler.draft_length + 1)))
+    # A slice that ran past the end would be moved back, so the last window needs room too.
+    spare = max(sampler.draft_length + 1, stride_of(sampler.window))
+    room = jnp.pad(given, ((0, 0), (0, most_tokens + spare)))
     texts = _Texts(room, lengths, zeros, lengths == 0, rows.guidance_states)
-    texts, calls = jax.lax.while_loop(lambda x: ~x[0].ended.all(), writer.window, (texts, zeros))
+
+    def unfinished(state: tuple[_Texts, Array]) -> Bool[Array, ""]:
+        texts, _ = state
+        return ~texts.ended.all()
+
+    texts, calls = jax.lax.while_loop(unfinished, writer.window, (texts, zeros))
     return Written(spans(texts.tokens, lengths, most_tokens), calls, texts.guidance_states)
 
 
@@ -94,8 +101,8 @@ class _Writer:
         if length := self.sampler.draft_length:
             numbers = self._written(texts)[:, None] + jnp.arange(length)[None, :]
             keys = jax.vmap(fold, (None, 1), 1)(self.keys, numbers)
-            accepted = jnp.maximum(counts - 1, 0)
-            draft = self.sampler.draft(verdicts, accepted, Context(*texts[:2]), keys)
+            accepted, so_far = jnp.maximum(counts - 1, 0), Context(texts.tokens, texts.lengths)
+            draft = self.sampler.draft(verdicts, accepted, so_far, keys)
         return _Progress(texts, before.cache, draft, before.calls + took_part)
 
     def _write_token(

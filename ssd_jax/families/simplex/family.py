@@ -1,6 +1,7 @@
 """The SSD-LM family: its checks, and where its parts are."""
 
 import dataclasses
+import logging
 from collections.abc import Collection
 
 from flax import nnx
@@ -30,9 +31,11 @@ from ssd_jax.storage.card import CardText
 from ssd_jax.storage.stored import StoredModel
 from ssd_jax.utils.errors import InputError
 
+log = logging.getLogger(__name__)
+
 _OF_DIFFUSION = ("steps", "block_size", "placement", "noise", "early_exit", "transition")
 _HEAD_MODES = ("verify", "next_token")
-_NO_HEAD = (
+_WHY_NO_HEAD = (
     "this SSD-LM has no next-token head, since its diffusion.next_token_weight is 0. To add one, "
     "train a new run with a causal context, a weight above 0, and this model as model.init_from."
 )
@@ -80,8 +83,9 @@ class SimplexFamily(TextFamily):
     ) -> SampleConfig:
         if asked := [mode for mode in _HEAD_MODES if mode in chosen and getattr(settings, mode)]:
             return _with_modes(settings, asked)
-        # Steering works better by diffusion, which fits a whole block round what it changes.
-        if is_steered or settings.projection == "multi_hot" or set(chosen) & set(_OF_DIFFUSION):
+        asks_for_diffusion = set(chosen) & {"verify", *_OF_DIFFUSION}  # verify is false here
+        # Diffusion suits steering, since it fits a whole block round what is changed.
+        if asks_for_diffusion or is_steered or settings.projection == "multi_hot":
             return _with_modes(settings, ())
         return settings
 
@@ -91,7 +95,7 @@ class SimplexFamily(TextFamily):
         refuse_conflicts(
             {
                 "Set verify or next_token, not both.": settings.verify and settings.next_token,
-                f"verify and next_token can't be used: {_NO_HEAD}": (
+                f"verify and next_token can't be used: {_WHY_NO_HEAD}": (
                     _uses_head(settings) and not config.diffusion.next_token_weight
                 ),
                 "multi_hot is for diffusion, so it can't go with verify or next_token.": (
@@ -109,6 +113,8 @@ class SimplexFamily(TextFamily):
     def check_request(self, model: Model, request: GenerationRequest) -> GenerationRequest:
         if _uses_head(request.settings):
             warn_of_idle(request, _OF_DIFFUSION, "with verify or next_token")
+            if any((guide.during, guide.every) != ((0, 1), 1) for guide in request.guides):
+                log.warning("A guide's during and every don't apply with verify or next_token.")
         if not request.settings.verify:
             warn_of_idle(request, ["draft_length"], "without verify")
         return super().check_request(model, request)
@@ -144,7 +150,7 @@ class SimplexFamily(TextFamily):
 
     def next_token_model(self, model: Model) -> NextTokenModel:
         if not model.config.diffusion.next_token_weight:
-            raise InputError(f"Text can't be scored: {_NO_HEAD}")
+            raise InputError(f"Text can't be scored: {_WHY_NO_HEAD}")
         return model.network
 
     def process(self, model: Model) -> Process:
