@@ -1,4 +1,4 @@
-"""Times verified sampling against plain decoding of the same weights, on a model of 27M weights.
+"""Times verified sampling against plain decoding of the same weights, on a model of 28M weights.
 
     python -m benchmarks.verification trainset.csv
 
@@ -20,7 +20,7 @@ MODES: dict[str, dict[str, Any]] = {
     "plain": {"next_token": True},
     **{f"verified, drafts of {n}": {"verify": True, "draft_length": n} for n in (3, 7, 15)},
 }
-SAMPLES = {1: 16, 16: 64}  # in a round, at each batch size
+SAMPLES = {1: 12, 16: 32}  # in a round, at each batch size
 
 
 def trained(trainset: Path, workdir: Path) -> ssd_jax.LanguageModel:

@@ -106,10 +106,11 @@ def test_evaluate_reports_own_perplexities_and_names_a_bound(model, diffusion_lm
     columns = json.loads((tmp_path / "scores.json").read_text())["results"]
     for folder, name, log_probs in [
         (exact, "own_perplexity", model.log_prob(texts)),
-        (bounded, "own_perplexity_bound", diffusion_lm.log_prob_bound(texts)),
+        (bounded, "bits_per_byte_bound", diffusion_lm.log_prob_bound(texts)),
     ]:
         found = columns[str(folder)]["scores"][name]["value"]
-        assert np.log(found) == pytest.approx(-log_probs.sum() / 5, rel=1e-5)
+        nats = 5 * np.log(found) if folder == exact else 8 * np.log(2) * found  # tokens, or bytes
+        assert nats == pytest.approx(-log_probs.sum(), rel=1e-5)
     for wrong, message in [([*flags, "--judge=none"], "takes no --judge"), (flags[:2], "--data")]:
         with pytest.raises(ssd_jax.InputError, match=message):
             evaluate.main(wrong)

@@ -70,14 +70,14 @@ def demo():
     return ssd_jax.load("demo")
 
 
-SETTLING = {"steps": 20, "max_new_tokens": 8, "num_samples": 8, "stop_at_end": False}
+SETTLING = {"steps": 20, "max_new_tokens": 8, "num_samples": 32, "stop_at_end": False}
 
 
 def test_early_exit_saves_calls_and_seldom_changes_a_block(demo):
     early, whole = (demo.generate(early_exit=share, **SETTLING) for share in (0.1, 0))
     assert {sample.network_calls for sample in whole} == {20}
     assert len({sample.network_calls for sample in early}) > 1
-    assert sum(a.tokens == b.tokens for a, b in zip(early, whole, strict=True)) >= 6
+    assert sum(a.tokens == b.tokens for a, b in zip(early, whole, strict=True)) >= 18
     assert demo.generate(early_exit=0.1, batch_size=2, **SETTLING) == early
 
 

@@ -1,6 +1,7 @@
 """Verified sampling, on a small trained model of three words whose window is 10 tokens."""
 
 import collections
+import gc
 import re
 from xml.etree import ElementTree
 
@@ -26,6 +27,7 @@ from ssd_jax import sample
 from ssd_jax.cli import sample_job
 from ssd_jax.config.sections import TokenizerConfig
 from ssd_jax.data.tokenizer import build_tokenizer
+from ssd_jax.nn import few_positions
 
 pytestmark = pytest.mark.usefixtures("shared_shapes")
 WINDOW = 10
@@ -266,6 +268,17 @@ def test_the_models_own_mode_gives_way_to_what_needs_diffusion(model, caplog):
 def test_what_cannot_be_done_is_refused(recipe, settings, message):
     with pytest.raises(ssd_jax.InputError, match=message):
         random_model(tiny_config(recipe)).generate(**settings)
+
+
+def test_transposed_weights_are_kept_only_while_their_model_lives():
+    gc.collect()
+    before, model = len(few_positions._transposes), random_model(tiny_config(ONE_LAYER))
+    for _ in range(2):
+        model.stream(verify=True)
+        assert len(few_positions._transposes) == before + 6 * (jax.default_backend() == "cpu")
+    del model
+    gc.collect()
+    assert len(few_positions._transposes) <= before
 
 
 def test_damage_to_the_head_is_reported_and_damage_to_the_drafter_is_harmless(model):

@@ -29,7 +29,7 @@ class _RecordingDict(ConfigDict):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # which assigns every field, in a deep copy or an unpickled one
-        vars(self)["_assigned"] = set(state.get("_assigned", ()))
+        object.__setattr__(self, "_assigned", set(state.get("_assigned", ())))
 
 
 class _Chosen(dict[str, Any]):

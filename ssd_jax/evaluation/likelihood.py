@@ -21,6 +21,8 @@ from ssd_jax.utils.progress import progress_bar
 
 log = logging.getLogger(__name__)
 
+_MOST_NATS = 100  # a token; far beyond this, a perplexity overflows
+
 Progress = Callable[[float], None]  # gets each batch's share of the work
 
 
@@ -110,11 +112,12 @@ def perplexity_column(model: Model, texts: Sequence[str]) -> dict[str, Any]:
         log_probs, counts = (bounded if is_bound else exact)(model, texts, advance=advance)
     if not counts.any():
         raise InputError("There is nothing to score: every text is empty, or too long for a bound.")
-    sizes = [len(text.encode()) for text in texts]
-    metrics = {
-        "own_perplexity": ratio(-log_probs, counts, np.exp),
-        "bits_per_byte": ratio(-log_probs / np.log(2), sizes),
-    }
+    suffix, sizes = "_bound" * is_bound, [len(text.encode()) for text in texts]
+    metrics, not_computed = {f"bits_per_byte{suffix}": ratio(-log_probs / np.log(2), sizes)}, {}
+    if -log_probs.sum() / counts.sum() < _MOST_NATS:
+        metrics[f"own_perplexity{suffix}"] = ratio(-log_probs, counts, np.exp)
+    else:
+        not_computed[f"own_perplexity{suffix}"] = f"the loss is over {_MOST_NATS} nats a token"
     singly = [[index] for index in range(len(texts))]
     return {
         "counts": {
@@ -122,11 +125,8 @@ def perplexity_column(model: Model, texts: Sequence[str]) -> dict[str, Any]:
             "tokens": int(counts.sum()),
             "too_long": given - len(texts),
         },
-        "scores": {
-            name + "_bound" * is_bound: estimate(metric, singly).as_dict()
-            for name, metric in metrics.items()
-        },
-        "not_computed": {},
+        "scores": {name: estimate(metric, singly).as_dict() for name, metric in metrics.items()},
+        "not_computed": not_computed,
     }
 
 

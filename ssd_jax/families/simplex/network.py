@@ -124,9 +124,14 @@ class Denoiser(nnx.Module):
         return flat.reshape(*hidden.shape[:-1], -1)
 
     def logits_among(self, tokens: Int[Array, " n"] | slice) -> Callable[[Array], Array]:
-        """Returns a function like `logits` that scores only `tokens`, whose rows it reads once."""
+        """Returns a function from one hidden state to the logits of `tokens` alone."""
         rows, bias = self.word_table[tokens], self.head.bias[tokens]
-        return lambda x: project(self.head.transform(x), rows.T, self.model.dtype) + bias[None]
+
+        def logits(hidden: Float[Array, " width"]) -> Float[Array, " n"]:
+            # With the rows on the right, XLA would transpose them at every call of a loop.
+            return project(rows, self.head.transform(hidden[None])[0], self.model.dtype) + bias
+
+        return logits
 
     def losses(
         self, hidden: Float[Array, "*lead width"], targets: Int[Array, "*lead"]

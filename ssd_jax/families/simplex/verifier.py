@@ -14,6 +14,8 @@ from ssd_jax.families.simplex.network import Denoiser
 from ssd_jax.guidance.projection import GumbelProjection, TokenPrediction
 from ssd_jax.nn import masks
 from ssd_jax.nn.attention import Cache, write_cache
+from ssd_jax.nn.few_positions import FEW_POSITIONS, for_few_positions
+from ssd_jax.nn.transformer import Transformer
 from ssd_jax.protocols import Context, Step
 
 _SHORT_PROMPT = 8  # prompts up to this length are encoded without the rest of the padding
@@ -32,6 +34,7 @@ class VerifyingSampler(struct.PyTreeNode):
     """With a `draft_length` of 0, this is plain next-token decoding."""
 
     network: Denoiser
+    narrow_transformer: Transformer | None  # the network's, made faster for a few positions
     pure_noise: Float[Array, " width"]
     projection: GumbelProjection
     draft_length: int = struct.field(pytree_node=False)
@@ -41,7 +44,11 @@ class VerifyingSampler(struct.PyTreeNode):
     @classmethod
     def create(cls, network: Denoiser, settings: SampleConfig) -> Self:
         length = settings.draft_length if settings.verify else 0
-        return cls(network, network.pure_noise(), GumbelProjection.create(settings), length)
+        narrow, projection = (
+            for_few_positions(network.transformer),
+            GumbelProjection.create(settings),
+        )
+        return cls(network, narrow, network.pure_noise(), projection, length)
 
     @property
     def window(self) -> int:
@@ -52,7 +59,7 @@ class VerifyingSampler(struct.PyTreeNode):
 
         def encode(size: int) -> tuple[Cache, Array, Array]:
             tokens, lengths = context.tokens[:, :size], context.lengths
-            clean, blocks, cache = jax.vmap(self._encode)(
+            clean, blocks, cache = jax.vmap(self._encode, axis_name="rows")(
                 None, tokens, 0 * lengths, lengths[:, None]
             )
             room = ((0, 0), (0, 0), (0, capacity + self.draft_length - size), (0, 0))
@@ -62,7 +69,7 @@ class VerifyingSampler(struct.PyTreeNode):
         short = functools.partial(encode, min(_SHORT_PROMPT, capacity))
         is_short = context.lengths.max() <= _SHORT_PROMPT
         cache, last, blocks = jax.lax.cond(is_short, short, functools.partial(encode, capacity))
-        return cache, Verdicts(last, self.network.logits(last), blocks)
+        return cache, self._verdicts(last, blocks)
 
     def verify(
         self, cache: Cache, tokens: Int[Array, "batch places"], cached: Int[Array, " batch"]
@@ -70,9 +77,17 @@ class VerifyingSampler(struct.PyTreeNode):
         # A block for each length that may be accepted would cost far more than it gains.
         after = jnp.arange(0, tokens.shape[1], self.network.diffusion.block_size)
         starts = cached[:, None] + 1 + after[None, :]
-        clean, blocks, new = jax.vmap(self._encode)(cache, tokens, cached, starts)
+        clean, blocks, new = jax.vmap(self._encode, axis_name="rows")(cache, tokens, cached, starts)
         cache = jax.vmap(write_cache)(cache, new, cached)
-        return cache, Verdicts(clean, self.network.logits(clean), blocks)
+        return cache, self._verdicts(clean, blocks)
+
+    def _verdicts(
+        self,
+        clean: Float[Array, "batch places width"],
+        blocks: Float[Array, "batch blocks block width"],
+    ) -> Verdicts:
+        logits_of = self.network.logits_among(slice(None))
+        return Verdicts(clean, jax.vmap(jax.vmap(logits_of))(clean), blocks)
 
     def _encode(
         self,
@@ -92,7 +107,9 @@ class VerifyingSampler(struct.PyTreeNode):
         if cache is not None:
             cache_mask = masks.prefixes(jnp.full(len(x), cached), cache[0].keys.shape[1])
             mask = jnp.hstack([cache_mask, mask])
-        hidden, new = network.transformer(x, positions, mask, cache)
+        is_few = len(x) * jax.lax.axis_size("rows") <= FEW_POSITIONS
+        transformer = (is_few and self.narrow_transformer) or network.transformer
+        hidden, new = transformer(x, positions, mask, cache)
         blocks = hidden[length:].reshape(len(starts), size, hidden.shape[1])
         return hidden[:length], blocks, jax.tree.map(lambda part: part[:, :length], new)
 
@@ -130,7 +147,7 @@ class VerifyingSampler(struct.PyTreeNode):
         def add_token(before: Array, place: tuple[Array, ...]) -> tuple[Array, Array]:
             guess, known, own_noise = place
             hidden = network.drafter(guess, known, network.word_table[before])
-            choice = self.projection.pick(logits_of(hidden[None])[0], own_noise)
+            choice = self.projection.pick(logits_of(hidden), own_noise)
             token = jnp.arange(network.vocab_size)[among][choice]
             return jnp.append(before[1:], token), token
 
