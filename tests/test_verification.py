@@ -129,7 +129,7 @@ def test_whole_sequences_have_the_heads_distribution(
     pairs = np.array([(seen[tokens], count * prob) for tokens, prob in probs.items()])
     is_rare = pairs[:, 1] < 5
     pairs = np.vstack([pairs[~is_rare], *[pairs[is_rare].sum(axis=0)] * bool(is_rare.any())])
-    record_property("p", p := stats.chisquare(*pairs.T).pvalue)
+    record_property("p", p := float(stats.chisquare(*pairs.T).pvalue))
     record_property("cells", len(pairs))
     record_property("tokens_a_call", tokens_a_call(samples))
     assert len(pairs) > 30 and p > 0.001

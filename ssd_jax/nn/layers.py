@@ -31,7 +31,7 @@ def table(config: ModelConfig, rows: int, rngs: nnx.Rngs) -> nnx.Param:
     return nnx.Param(jax.random.normal(rngs.params(), (rows, config.width)) * config.width**-0.5)
 
 
-def project(x: Float[Array, "*lead n"], matrix: Float[Array, "n *m"], dtype: str) -> Array:
+def project(x: Float[Array, "*lead n"], matrix: Float[Array, " n *m"], dtype: str) -> Array:
     """Returns `x @ matrix`, with the operands cast to `dtype` and a float32 result."""
     return jnp.matmul(x.astype(dtype), matrix.astype(dtype), preferred_element_type=jnp.float32)
 
