@@ -122,6 +122,11 @@ def network_of(model):
     return model_of(model).network
 
 
+@jax.jit
+def all_logits(network, tokens):
+    return network.logits(network.encode_causally(tokens)[0])
+
+
 def example(tokens, length):
     """A row of training data in which every token is scored."""
     return Example(tokens, length, jax.numpy.ones(len(tokens), bool))

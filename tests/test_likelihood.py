@@ -9,6 +9,7 @@ from helpers import (
     DIFFUSION_LM,
     PUBLISHED,
     WORDS,
+    all_logits,
     example,
     network_of,
     random_model,
@@ -36,11 +37,6 @@ def model(request):
 @pytest.fixture(scope="module")
 def diffusion_lm():
     return random_word_model(tiny_config(DIFFUSION_LM))
-
-
-@jax.jit
-def all_logits(network, tokens):
-    return network.logits(network.encode_causally(tokens)[0])
 
 
 def token_by_token(model, text):

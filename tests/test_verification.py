@@ -13,6 +13,7 @@ from helpers import (
     ONE_LAYER,
     PUBLISHED,
     WORDS,
+    all_logits,
     forked,
     network_of,
     random_model,
@@ -64,11 +65,6 @@ def with_bad_drafter(model):
     """It drafts one token again and again."""
     bias = 1000 * np.random.default_rng(0).normal(size=16).astype(np.float32)
     return model.with_params(model.params | {"drafter.output.bias": bias})
-
-
-@jax.jit
-def all_logits(network, tokens):
-    return network.logits(network.encode_causally(tokens)[0])
 
 
 def next_logits(model, ids):
