@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from ssd_jax.evaluation.evaluator import Evaluator
     from ssd_jax.families.embedding.control.classifier import LatentClassifier
     from ssd_jax.guidance.classifier import Classifier
+    from ssd_jax.guidance.embedder import Embedder
     from ssd_jax.guidance.guide import Draft, Guide
     from ssd_jax.protocols import Sample
     from ssd_jax.sampling.trajectory import Trajectory
@@ -24,6 +25,7 @@ __version__ = "0.2.0"
 __all__ = [
     "Classifier",
     "Draft",
+    "Embedder",
     "Evaluator",
     "Guide",
     "InputError",
@@ -44,6 +46,7 @@ __all__ = [
 _HOMES = {
     "Classifier": "guidance.classifier",
     "Draft": "guidance.guide",
+    "Embedder": "guidance.embedder",
     "Evaluator": "evaluation.evaluator",
     "Guide": "guidance.guide",
     "InputError": "utils.errors",

@@ -25,8 +25,10 @@ from ssd_jax.families.embedding.control.classifier import LatentClassifier
 from ssd_jax.families.registry import family_of, open_model
 from ssd_jax.families.text_codec import encode_prompt
 from ssd_jax.guidance.guide import Guide
+from ssd_jax.guidance.rewards import Reward
 from ssd_jax.nn.weights import weights_of, with_stored_weights
 from ssd_jax.protocols import Model, Process, Sample
+from ssd_jax.sampling.editing import DEFAULT_AMOUNT, check_edit, edits_of
 from ssd_jax.sampling.pipeline import assemble, samples_of
 from ssd_jax.sampling.ranking import Ranking
 from ssd_jax.sampling.request import check_request
@@ -182,6 +184,10 @@ class LanguageModel:
         verify: bool | None = None,
         next_token: bool | None = None,
         draft_length: int | None = None,
+        rewards: Sequence[Reward | Guide] = (),
+        particles: int | None = None,
+        resample_every: int | None = None,
+        attempts: int | None = None,
     ) -> list[Sample]:
         """Continues each prompt `num_samples` times, in order. An empty prompt is unconditional.
 
@@ -193,8 +199,8 @@ class LanguageModel:
             length: The fewest and the most tokens, within which the text ends.
             template: The whole of `text`, with ___ for each gap.
             best_of: Each sample is the best of this many candidates.
-            rank_by: "classifier" (the default if one guides), "mbr", or a function that scores a
-                list of texts, each with its prompt.
+            rank_by: "reward" or "classifier" (the defaults if there is one), "mbr", or a function
+                that scores a list of texts, each with its prompt.
             trajectory: Keep every step's tokens, in each sample's `trajectory`.
             targets: For a Diffusion-LM, in place of prompts: a `Path`, or a list of what a file's
                 lines may hold, such as "food=Japanese" or {"pos": [...], "attribute": {...}}.
@@ -203,6 +209,13 @@ class LanguageModel:
             verify: For an SSD-LM with a next-token head: diffusion drafts `draft_length` tokens at
                 a time, and the head verifies them. The text has exactly the head's distribution.
             next_token: Write the same text as `verify`, with no drafts.
+            rewards: Functions from a list of texts, each with its prompt and perhaps unfinished, to
+                a number for each. Higher is better, and several rewards are summed.
+            particles: The candidates of each sample, which are resampled by the rewards as they are
+                written. There are 16 by default if there are rewards and no `best_of`.
+            resample_every: The tokens between resamplings: 4, rounded up to whole blocks.
+            attempts: The most times that a steered sample is drawn, until it has its labels and is
+                fluent. 1 turns this check off, as does a guide's `strength` or `weight`.
         """
         arguments = {name: value for name, value in locals().items() if name != "self"}
         return list(self.stream(**arguments))
@@ -214,6 +227,27 @@ class LanguageModel:
     stream.__signature__ = inspect.signature(generate).replace(  # type: ignore[attr-defined]
         return_annotation=Iterator[Sample]
     )
+
+    def edit(
+        self,
+        texts: str | Sequence[str],
+        *,
+        guides: Sequence[Guide],
+        amount: float = DEFAULT_AMOUNT,
+        num_samples: int = 1,
+        seed: int = 0,
+    ) -> list[Sample]:
+        """Changes as few words of each text as it takes to satisfy the guides.
+
+        Args:
+            guides: As for `generate`. Editing stops once every classifier is sure of its label.
+            amount: The largest share of a text's words that may change. Above 0, one always may.
+
+        Returns:
+            `num_samples` samples for each text, in order. Each one's `text` is the whole edit.
+        """
+        checked = check_edit(self._model, texts, guides, amount, num_samples=num_samples, seed=seed)
+        return list(edits_of(self._model, *checked))
 
     def denoise(
         self,

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from ssd_jax.guidance.guide import GuideSpec
     from ssd_jax.guidance.lexical import LexicalConstraints
     from ssd_jax.sampling.trajectory import Trajectory
+    from ssd_jax.sampling.watching import Frame
     from ssd_jax.storage.export import Export
     from ssd_jax.storage.stored import StoredModel
 
@@ -96,6 +97,7 @@ class Step(NamedTuple):
     keys: Key[Array, " batch"]  # one for each sample, and new at each step
     context: Context
     written: Int[Array, " batch"]  # how many tokens each sample wrote before this block
+    is_writing: Bool[Array, " batch"] | None = None  # false for a row whose result is not kept
 
     def split_keys(self, count: int) -> Key[Array, "batch count"]:
         """Splits each sample's key, for example into one for each position of the block."""
@@ -192,8 +194,8 @@ class Guidance(Protocol):
     def last_step(self) -> Int[ArrayLike, ""]:
         """Early exit waits until after this step, the last that is guided. -1 means no wait."""
 
-    def __call__(self, prediction: Any, step: Step, state: Any) -> Any:
-        """Returns the changed prediction."""
+    def __call__(self, prediction: Any, step: Step, state: Any) -> tuple[Any, Any]:
+        """Returns the changed prediction, and the state for the next step."""
 
     def advance(
         self,
@@ -222,6 +224,10 @@ class GenerationRequest:
     seed: int
     batch_size: int
     trajectory: bool
+    rewards: Sequence[Callable[[list[str]], Any]] = ()
+    particles: int = 1  # for each candidate
+    resample_every: int | None = None  # in tokens
+    attempts: int = 1  # the most times that a candidate is drawn, until it passes its checks
 
 
 @dataclasses.dataclass(frozen=True)
@@ -251,6 +257,7 @@ class Continuation:
     tokens: list[int] = dataclasses.field(default_factory=list)  # without a final stop token
     ended: bool = False
     calls: int = 0
+    frames: "list[Frame]" = dataclasses.field(default_factory=list)  # if they are recorded
 
 
 class Codec(Protocol):
@@ -336,6 +343,7 @@ class Family(Protocol):
     custom_settings: Mapping[str, Any]  # the fields of `config.custom`, with their defaults
     unused_fields: tuple[str, ...]  # prefixes of other fields that it ignores, such as "data.pack"
     writes_text: bool
+    continues_text: bool  # from left to right, by predicting logits
 
     def check_config(self, config: Config) -> None:
         """Refuses a config that this family can't train."""

@@ -120,7 +120,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     prompts = _prompts(args, targets)
 
     from ssd_jax.evaluation.sweeps import run_sweep  # after --help, since they import JAX
-    from ssd_jax.guidance.classifier import label_index, weights_checksum
+    from ssd_jax.guidance.classifier import check_can_judge, weights_checksum
 
     dtype = args.dtype or "float32"
     guiding = judging = (
@@ -128,7 +128,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     )
     if args.outside_classifier:
         judging = ssd_jax.Classifier(args.outside_classifier)
-        label_index(judging, args.outside_label or args.label)
+        check_can_judge(judging, args.outside_label or args.label)
     elif guiding:
         log.warning("With no --outside_classifier, the guide judges its own work, and flatters it.")
     points = _points(args, axes, guiding, targets)

@@ -1,13 +1,14 @@
 """Redraws a block in the terminal as it is denoised."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from rich.console import Console
 from rich.live import Live
 from rich.text import Text
 
 from ssd_jax.data.tokenizer import Tokenizer
+from ssd_jax.protocols import Continuation
 from ssd_jax.sampling.watching import Frame
 from ssd_jax.utils.text import printable
 
@@ -27,11 +28,12 @@ class Screen:
         self._written: list[int] = []
         self._drawn_at = 0.0
 
+    def begin(self, continuations: Sequence[Continuation]) -> None:
+        self._last, self._written = None, list(continuations[0].tokens)
+
     def __call__(self, frame: Frame) -> None:
         last, self._last = self._last, frame
-        if last is None or (last.prompt, last.sample) != (frame.prompt, frame.sample):
-            self._written = []
-        elif last.block != frame.block:
+        if last and last.block != frame.block:
             self._written += last.tokens
         before = self._text_before(frame.prompt) + self._tokenizer.decode(self._written)
         text = Text(printable(before[-_MOST_CHARACTERS_BEFORE:]))

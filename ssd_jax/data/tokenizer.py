@@ -67,6 +67,26 @@ class Tokenizer:
     def words(self, ids: Sequence[int]) -> list[str]:
         return [self._backend.id_to_token(id_) or "" for id_ in ids]
 
+    def template(self, texts: int) -> list[tuple[int | None, int, int]]:
+        """How an encoder reads one text or two: for each part, which text, what id and what type.
+
+        A part is a special token if its text is None.
+        """
+        if texts == 1:
+            return [(None, self.start_id, 0), (0, 0, 0), (None, self.end_id, 0)]
+        return self._pair_template
+
+    @functools.cached_property
+    def _pair_template(self) -> list[tuple[int | None, int, int]]:
+        pair = self._backend.encode("a", "a")
+        parts = list(zip(pair.sequence_ids, pair.ids, pair.type_ids, strict=True))
+        if None not in pair.sequence_ids:
+            raise InputError("This tokenizer has no separator for a pair of texts.")
+        # "a" may be several tokens, of which the first stands for the text.
+        return [
+            x for n, x in enumerate(parts) if x[0] is None or pair.sequence_ids.index(x[0]) == n
+        ]
+
     def token_ends(self, text: str) -> list[int]:
         """Returns the character offset in `text` at which each of its tokens ends."""
         return [end for _, end in _encoded(self._backend.encode_batch, [text])[0].offsets]

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Float
 
-from ssd_jax.evaluation.token_losses import Window, encode_after_prompts, score_windows
 from ssd_jax.families.registry import open_model
+from ssd_jax.families.token_losses import Window, encode_after_prompts, score_windows
 from ssd_jax.storage.locate import read_model
 from ssd_jax.utils.errors import InputError, located
 

@@ -2,7 +2,7 @@
 
 import functools
 import logging
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -13,8 +13,7 @@ from ssd_jax.config.rules import check_value
 from ssd_jax.data.dataset import batch_of_texts
 from ssd_jax.data.tokenizer import Tokenizer
 from ssd_jax.evaluation.bootstrap import estimate, ratio
-from ssd_jax.evaluation.token_losses import Window, encode_after_prompts, score_windows
-from ssd_jax.nn.windows import context_start
+from ssd_jax.families.token_losses import encode_after_prompts, score_windows, strided_windows
 from ssd_jax.protocols import Example, LikelihoodBound, Model
 from ssd_jax.utils.errors import InputError
 from ssd_jax.utils.progress import progress_bar
@@ -48,19 +47,12 @@ def exact(
     windows = [
         each
         for index, (row, prompt_length) in enumerate(encoded)
-        for each in _windows(index, 1 + prompt_length, 1 + len(row), window)
+        for each in strided_windows(index, 1 + prompt_length, 1 + len(row), window)
     ]
     sums = np.zeros(len(rows))
     for scored in score_windows(network, rows, windows, window, advance):
         sums[scored.window.row] -= scored.losses.sum()
     return _checked(sums, [len(row) - prompt_length for row, prompt_length in encoded])
-
-
-def _windows(row: int, first: int, length: int, window: int) -> Iterator[Window]:
-    while first < length:
-        start = context_start(first, window)
-        yield Window(row, start, first, stop := min(start + window, length))
-        first = stop
 
 
 def bounded(

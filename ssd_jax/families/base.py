@@ -13,7 +13,7 @@ from ssd_jax.data.dataset import read_text_data
 from ssd_jax.data.tokenizer import Tokenizer
 from ssd_jax.families import pretrained
 from ssd_jax.families.text_codec import TextCodec
-from ssd_jax.guidance.gradient import LogitGuidance
+from ssd_jax.guidance.gradient import LogitGuidance, first_states
 from ssd_jax.guidance.lexical import build_constraint
 from ssd_jax.guidance.patterns import START
 from ssd_jax.nn.weights import Weights
@@ -71,6 +71,7 @@ class BaseFamily(Family):
     custom_settings: Mapping[str, Any] = {}
     unused_fields: tuple[str, ...] = ("train.loss",)  # which only the built-in objectives apply
     writes_text = True
+    continues_text = False
     sample_settings: ClassVar[tuple[str, ...]] = ()  # the fields of `config.sample` that it reads
     pretrained_task: ClassVar[Task | None] = None  # what it can start from in transformers' layout
     cuts_documents: ClassVar[bool] = False  # if not, a long document goes on in the next row
@@ -136,6 +137,7 @@ class TextFamily(BaseFamily):
     guides and lexical constraints work with it.
     """
 
+    continues_text = True
     sample_settings: ClassVar[tuple[str, ...]] = (
         *("max_new_tokens", "stop_at_end"),
         *("projection", "top_p", "min_p", "temperature"),
@@ -161,8 +163,9 @@ class TextFamily(BaseFamily):
     ) -> list[tuple[Guidance, Any]]:
         found: list[tuple[Guidance, Any]] = []
         if guides := [each for each in request.guides if each.steers]:
-            targets = tuple(each.targets for each in guides)
-            found.append((LogitGuidance.create(guides, model.tokenizer, sampler), targets))
+            block = sampler.block_size, model.tokenizer.vocab_size
+            states = first_states(guides, len(request.prompts), block)
+            found.append((LogitGuidance.create(guides, model.tokenizer, sampler), states))
         if constraint := build_constraint(request.constraints, model.tokenizer, request.settings):
             found.append((constraint, np.full(len(request.prompts), START, np.int32)))
         return found

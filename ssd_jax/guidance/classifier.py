@@ -1,93 +1,21 @@
-"""Off-the-shelf sequence classifiers: as judges of finished text, and as guides."""
+"""Off-the-shelf sequence classifiers: as judges of finished text, as guides and as rewards."""
 
-import functools
-import logging
 import operator
 import os
 from collections.abc import Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import struct
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Bool, Float
 
 from ssd_jax.config.rules import check_value
-from ssd_jax.config.sections import DTYPE
-from ssd_jax.data.tokenizer import Tokenizer
-from ssd_jax.guidance.bridge import build_bridge
-from ssd_jax.guidance.guide import Draft, Guide, TextScorer, from_classifier
-from ssd_jax.nn.layers import project
-from ssd_jax.nn.padding import padded_batches
-from ssd_jax.nn.precision import with_matrices_as
-from ssd_jax.nn.text_models import SequenceClassifier
-from ssd_jax.nn.weights import weights_of
-from ssd_jax.storage.pretrained import read_pretrained
+from ssd_jax.guidance.encoder import ALONE, Pairing, PretrainedEncoder, Texts
+from ssd_jax.guidance.guide import Guide
+from ssd_jax.guidance.rewards import Reward, as_reward
+from ssd_jax.guidance.scores import DirectionGoal, Goal, LabelGoal
 from ssd_jax.storage.source import Source
-from ssd_jax.storage.stored import checksum
-from ssd_jax.utils.caches import keep_compiled_programs
 from ssd_jax.utils.errors import InputError
-
-log = logging.getLogger(__name__)
-
-
-class LabelGoal(struct.PyTreeNode):
-    """The label to steer toward, or away from."""
-
-    label: Int[Array, ""]
-    away: Bool[Array, ""]
-    independent: bool = struct.field(pytree_node=False)  # each label has its own sigmoid
-
-    def log_probability(self, logits: Float[Array, " labels"]) -> Float[Array, ""]:
-        """The log-probability of the label or its absence, by log odds for precision near 1."""
-        others = jnp.arange(len(logits)) != self.label
-        odds = logits[self.label]
-        if not self.independent:
-            odds -= jax.nn.logsumexp(logits, where=others)
-        return jax.nn.log_sigmoid(jnp.where(self.away, -odds, odds))
-
-
-class TokenReader(struct.PyTreeNode):
-    """A guide's parameters: a classifier, set up to read a language model's tokens."""
-
-    network: SequenceClassifier
-    table: Float[Array, "vocab width"]  # the classifier's embedding of each of the model's tokens
-    wrapping: Int[Array, "2"]  # the classifier's own first and last token
-    start_id: Int[Array, ""]  # the model's
-    goal: LabelGoal
-
-    def embed(self, probs: Float[Array, "block vocab"]) -> Float[Array, "block width"]:
-        return project(probs, self.table, self.network.config.dtype)
-
-
-def score_block(draft: Draft) -> Float[Array, ""]:
-    """Scores the block alone, with no special tokens, as the SSD-LM authors' code does."""
-    reader = draft.params
-    block = reader.embed(draft.probs)
-    return reader.goal.log_probability(reader.network(block, jnp.ones(len(block), bool)))
-
-
-def _score_in_context(draft: Draft) -> Float[Array, ""]:
-    """Scores the context and the block as one text, between the classifier's special tokens."""
-    reader, size = draft.params, len(draft.probs)
-    first, last = reader.network.word_table[reader.wrapping]
-    text = jnp.vstack([first, reader.table[draft.context], reader.embed(draft.probs), last])
-
-    room, place = reader.network.config.max_length - size - 2, jnp.arange(len(draft.context))
-    seen = (place < draft.context_length) & (place >= draft.context_length - room)
-    seen &= (place > 0) | (draft.context != reader.start_id)  # `first` replaces the start token
-    present = jnp.pad(seen, (1, size + 1), constant_values=True)
-    return reader.goal.log_probability(reader.network(text, present))
-
-
-@jax.jit
-def _logits(
-    network: SequenceClassifier,
-    tokens: Int[Array, "batch length"],
-    present: Bool[Array, "batch length"],
-) -> Float[Array, "batch labels"]:
-    return jax.vmap(network)(network.word_table[tokens], present)
 
 
 class Classifier:
@@ -102,108 +30,136 @@ class Classifier:
     """
 
     def __init__(self, name: str | os.PathLike[str], *, dtype: str = "float32") -> None:
-        check_value("dtype", dtype, str, DTYPE)
-        keep_compiled_programs()
-        pretrained = read_pretrained(Source(name), "sequence classifier", dtype)
-        self.labels = pretrained.labels
-        self._name, self._tokenizer = str(name), pretrained.tokenizer
-        self._network = with_matrices_as(pretrained.network(), dtype)
-        self._independent = pretrained.independent_labels
-        self._tables: dict[str, Array] = {}  # by the definition of the model's tokenizer
+        self._encoder = PretrainedEncoder(Source(name), "sequence classifier", dtype)
+        self.labels = self._encoder.head.labels
 
-    def logits(self, texts: Sequence[str]) -> Float[np.ndarray, "texts labels"]:
-        """Returns each text's logits. A text too long for the classifier loses its start."""
-        if isinstance(texts, str):
-            raise InputError("logits takes a list of texts.")
-        tokenizer, window = self._tokenizer, self._network.config.max_length
-        rows = [
-            [tokenizer.start_id, *ids[2 - window :], tokenizer.end_id]
-            for ids in tokenizer.encode(texts)
-        ]
-        logits = np.zeros((len(rows), len(self.labels)), np.float32)
-        for indices, tokens, present in padded_batches(rows, window):
-            logits[indices] = np.asarray(_logits(self._network, tokens, present))[: len(indices)]
-        return logits
+    def logits(self, texts: Texts) -> Float[np.ndarray, "texts labels"]:
+        """Returns the logits of each text, or of each pair such as (premise, hypothesis).
+
+        A text too long for the classifier loses its start. A regression head gives its scores.
+        """
+        return self._encoder.outputs(texts)
 
     def guide(
-        self, label: str | int, *, away: bool = False, context: bool = True, **settings: Any
+        self,
+        label: str | int | None = None,
+        *,
+        away: bool = False,
+        context: bool = True,
+        before: str | None = None,
+        after: str | None = None,
+        **settings: Any,
     ) -> Guide:
         """Returns a `Guide` that steers sampling toward a label, for `generate`'s `guides`.
 
         Args:
-            label: The label's name, in any letter case, or its index.
-            away: Steer away from the label instead.
+            label: The label's name, in any letter case, or its index. An NLI model also takes any
+                sentence that the text should entail. A head with one output needs no label.
+            away: Steer away from the label instead, or toward a lower score.
             context: Whether the classifier sees the text before the block. If not, it sees the
                 block alone with no special tokens, as in the SSD-LM authors' code.
+            before, after: For a classifier of pairs, the text that comes first or second.
             **settings: Passed to `Guide`: `strength` or `weight`, `during` and `every`.
         """
-        goal = LabelGoal(jnp.int32(label_index(self, label)), jnp.bool(away), self._independent)
+        pairing = _pairing(before, after)
+        if pairing == ALONE and _is_hypothesis(self, label):
+            label, pairing = _entailment(self), _pairing(None, label)  # type: ignore[arg-type]
+        return self._encoder.guide(self._goal(label, away), pairing, context, **settings)
 
-        def score_texts(texts: Sequence[str]) -> Float[np.ndarray, " texts"]:
-            return np.asarray(jax.vmap(goal.log_probability)(jnp.asarray(self.logits(texts))))
+    def reward(
+        self,
+        label: str | int | None = None,
+        *,
+        away: bool = False,
+        before: str | None = None,
+        after: str | None = None,
+    ) -> Reward:
+        """Returns a function that scores a list of texts, for `generate`'s `rewards`.
 
-        reader = functools.partial(self._reader, goal, context)
-        scorer = TextScorer(reader, score_texts, context)
-        guide = Guide(_score_in_context if context else score_block, **settings)
-        return from_classifier(guide, functools.partial(weights_checksum, self), scorer)
+        It takes `guide`'s arguments, and gives the label's log-probability, or a regression score.
+        """
+        return as_reward(self.guide(label, away=away, before=before, after=after))
 
-    @functools.cached_property
-    def _checksum(self) -> int:
-        return checksum(weights_of(self._network))
-
-    def _reader(
-        self, goal: LabelGoal, reads_context: bool, tokenizer: Tokenizer, block_size: int
-    ) -> TokenReader:
-        room = self._network.config.max_length - 2 * reads_context
-        if block_size > room:
-            raise InputError(f"block_size can be at most {room} with {self._name}.")
-        wrapping = jnp.array([self._tokenizer.start_id, self._tokenizer.end_id])
-        table = self._table_for(tokenizer)
-        return TokenReader(self._network, table, wrapping, jnp.int32(tokenizer.start_id), goal)
-
-    def _table_for(self, tokenizer: Tokenizer) -> Float[Array, "vocab width"]:
-        """Returns the classifier's embedding of each of `tokenizer`'s tokens, cached."""
-        if tokenizer.definition not in self._tables:
-            table = self._network.word_table[...]
-            if tokenizer.pieces == self._tokenizer.pieces:
-                table = table[: tokenizer.vocab_size]
-            else:
-                bridge = build_bridge(tokenizer, self._tokenizer, np.asarray(table, np.float32))
-                table = jnp.asarray(bridge.table, table.dtype)
-                log.warning(
-                    f"{self._name} has another tokenizer, so it guides through a bridge. "
-                    f"{bridge.exact.mean():.0%} of the model's {tokenizer.vocab_size:,} tokens "
-                    "map exactly, and the others are approximated."
-                )
-            self._tables[tokenizer.definition] = table
-        return self._tables[tokenizer.definition]
+    def _goal(self, label: str | int | None, away: bool) -> Goal:
+        index, kind = label_index(self, label), self._encoder.head.kind
+        if kind == "regression":
+            direction = np.eye(len(self.labels), dtype=np.float32)[index]
+            return DirectionGoal(jnp.asarray(-direction if away else direction))
+        return LabelGoal(jnp.int32(index), jnp.bool(away), independent=kind == "sigmoid")
 
 
-def label_index(classifier: Classifier, label: str | int) -> int:
+def _pairing(before: str | None, after: str | None) -> Pairing:
+    if before is None and after is None:
+        return ALONE
+    if before is not None and after is not None:
+        raise InputError("A pair has two texts, and one is generated. Give before or after.")
+    check_value("The other text of a pair", after if before is None else before, str)
+    return before, after
+
+
+def _entailment(classifier: Classifier) -> int | None:
+    """The index of an NLI model's label for entailment."""
+    found = (i for i, name in enumerate(classifier.labels) if name.casefold().startswith("entail"))
+    return next(found, None)
+
+
+def _is_hypothesis(classifier: Classifier, label: Any) -> bool:
+    """A lone word is taken for a label's name, so that a mistyped one is still refused."""
+    if not isinstance(label, str) or _entailment(classifier) is None:
+        return False
+    is_named = label.casefold() in (name.casefold() for name in classifier.labels)
+    return not is_named and not (label.isascii() and len(label.split()) < 2)
+
+
+def label_index(classifier: Classifier, label: str | int | None) -> int:
     """Finds a label by its name, in any letter case, or by its index."""
-    labels = list(classifier.labels)
+    name, labels = classifier._encoder.name, list(classifier.labels)
+    if label is None:
+        if len(labels) == 1:
+            return 0
+        raise InputError(f"{name} needs a label: one of {', '.join(labels)}.")
     numbers = [str(index) for index in range(len(labels))]
     if isinstance(label, str):
-        folded = [name.casefold() for name in labels]
+        folded = [each.casefold() for each in labels]
         spellings = [(label, labels), (label.casefold(), folded), (label, numbers)]
     else:
         spellings = [(str(operator.index(label)), numbers)]
     for spelling, names in spellings:
         if spelling in names:
             return names.index(spelling)
-    known = ", ".join(f"{name} ({index})" for index, name in enumerate(labels))
-    raise InputError(f"{classifier._name} has no label {label!r}. Its labels are: {known}.")
+    known = ", ".join(f"{each} ({index})" for index, each in enumerate(labels))
+    if _entailment(classifier) is not None:
+        known += '. To steer, it also takes a sentence, such as "This text is about the price"'
+    raise InputError(f"{name} has no label {label!r}. Its labels are: {known}.")
+
+
+def check_can_judge(classifier: Classifier, label: str | int) -> None:
+    if classifier._encoder.head.kind == "regression":
+        raise InputError(
+            f"{classifier._encoder.name} has a regression head, which gives a score and no label. "
+            'If its output is a logit, set "problem_type": "multi_label_classification" in its '
+            "config.json."
+        )
+    if not _is_hypothesis(classifier, label):
+        label_index(classifier, label)
 
 
 def has_labels(
     classifier: Classifier, texts: Sequence[str], labels: Sequence[str | int]
 ) -> Bool[np.ndarray, " texts"]:
-    """Whether the classifier gives each text its label."""
-    wanted, logits = [label_index(classifier, each) for each in labels], classifier.logits(texts)
-    if classifier._independent:
+    """Whether the classifier gives each text its label, or finds that it entails its sentence."""
+    read: list[Any] = []
+    wanted: list[Any] = []
+    for text, label in zip(texts, labels, strict=True):
+        check_can_judge(classifier, label)
+        is_hypothesis = _is_hypothesis(classifier, label)
+        read.append((text, label) if is_hypothesis else text)
+        wanted.append(_entailment(classifier) if is_hypothesis else label_index(classifier, label))
+    logits = classifier.logits(read)
+    if classifier._encoder.head.kind == "sigmoid":
         return logits[np.arange(len(texts)), wanted] > 0
     return logits.argmax(axis=1) == wanted
 
 
 def weights_checksum(classifier: Classifier) -> int:
-    return classifier._checksum
+    return classifier._encoder.checksum

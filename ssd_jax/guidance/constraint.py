@@ -34,10 +34,10 @@ class ConstraintGuidance(NamedTuple):
 
     def __call__(
         self, prediction: TokenPrediction, step: Step, state: Int[Array, " batch"]
-    ) -> TokenPrediction:
+    ) -> tuple[TokenPrediction, Int[Array, " batch"]]:
         project_rows = jax.vmap(functools.partial(self.project, prediction.projection))
         logits, choice = project_rows(step.written, state, prediction.logits, prediction.keys)
-        return prediction._replace(logits=logits, forced=prediction.checked(choice))
+        return prediction._replace(logits=logits, forced=prediction.checked(choice)), state
 
     def advance(
         self,

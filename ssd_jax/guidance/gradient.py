@@ -1,22 +1,69 @@
 """Guidance by the gradients of guides, which are added to a prediction's logits."""
 
 import functools
-from collections.abc import Sequence
-from typing import Any, Self
+import logging
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import struct
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from ssd_jax.data.tokenizer import Tokenizer
 from ssd_jax.guidance.guide import BoundGuide, Draft, GuideSpec
 from ssd_jax.guidance.projection import TokenPrediction
+from ssd_jax.guidance.tilt import normalized_gain, tilt
 from ssd_jax.protocols import AnySampler, Step
+
+log = logging.getLogger(__name__)
+
+_ROWS_AT_ONCE_ON_A_CPU = 2
+_TOKENS_PER_GRADIENT = 4  # for a sampler that writes a token at a time
+
+
+class GuideState(NamedTuple):
+    """What one guide keeps for each sample."""
+
+    target: Any
+    has_gradient: Bool[ArrayLike, " batch"]  # whether any gradient so far was other than zero
+    gain: Float[ArrayLike, "batch block vocab"] | None = None  # the last gradient, kept for reuse
+
+
+def first_states(
+    specs: Sequence[GuideSpec], prompts: int, block: tuple[int, int] | None = None
+) -> tuple[GuideState, ...]:
+    """Each guide's state for every prompt. `block` is the shape of the logits that it steers."""
+    zeros = np.broadcast_to(np.float32(0), (prompts, *block)) if block else None
+    unseen = np.zeros(prompts, bool)
+    return tuple(GuideState(x.targets, unseen, zeros if x.weight is None else None) for x in specs)
+
+
+class GradientCheck:
+    """Warns, once, of a guide whose gradient was zero at every step of the first samples."""
+
+    def __init__(self, specs: Sequence[GuideSpec]) -> None:
+        steering = [(n, spec) for n, spec in enumerate(specs, start=1) if spec.steers]
+        self._suspects = {i: n for i, (n, spec) in enumerate(steering) if not spec.checksum}
+
+    def note(self, guidance_states: tuple[Any, ...]) -> None:
+        states = jax.tree.leaves(guidance_states, lambda x: isinstance(x, GuideState))
+        for index, state in enumerate(x for x in states if isinstance(x, GuideState)):
+            if state.has_gradient:
+                self._suspects.pop(index, None)
+
+    def warn(self) -> None:
+        while self._suspects:
+            log.warning(
+                f"Guide {self._suspects.popitem()[1]} has no gradient, so it steers nothing. "
+                "An argmax or a comparison has none. Write its score in terms of draft.probs, "
+                "or score the text in plain Python, with generate(rewards=[function])."
+            )
 
 
 class GradientGuidance(struct.PyTreeNode):
-    """What guidance of logits and of latents share. The state is each guide's targets."""
+    """What guidance of logits and of latents share. The state is a `GuideState` for each guide."""
 
     guides: tuple[BoundGuide, ...]
 
@@ -41,54 +88,95 @@ class LogitGuidance(GradientGuidance):
             if scorer := spec.text_scorer:
                 guide = guide.replace(params=scorer.params_for(tokenizer, sampler.block_size))
                 trims &= scorer.reads_context
+            if spec.weight is None and (spec.during, spec.every) == ((0, 1), 1):
+                guide = _economical(guide, sampler, bool(scorer))
             guides.append(guide.replace(trims_context=trims))
         return cls(tuple(guides))
 
-    def __call__(self, prediction: TokenPrediction, step: Step, state: Any) -> TokenPrediction:
-        pairs = zip(self.guides, state, strict=True)
-        shifts = (_shift(guide, prediction, step, targets) for guide, targets in pairs)
-        return prediction._replace(logits=sum(shifts, prediction.logits))
+    def __call__(
+        self, prediction: TokenPrediction, step: Step, states: tuple[GuideState, ...]
+    ) -> tuple[TokenPrediction, tuple[GuideState, ...]]:
+        shifts, after = zip(
+            *(_shift(x, prediction, step, own) for x, own in zip(self.guides, states, strict=True)),
+            strict=True,
+        )
+        return prediction._replace(logits=sum(shifts, prediction.logits)), after
+
+
+K = dict(fresh=(0, 0.25, 0.5), stop=0.85)
+
+
+def _economical(guide: BoundGuide, sampler: AnySampler, reads_text: bool) -> BoundGuide:
+    """Takes few gradients, reuses each, and leaves a block's last steps free to mend its grammar."""
+    numbers = np.arange(sampler.steps)
+    fresh = np.isin(numbers, (np.array(K["fresh"]) * sampler.steps).astype(int))
+    period = _TOKENS_PER_GRADIENT if reads_text and sampler.block_size == 1 else 1
+    active = numbers < K["stop"] * sampler.steps
+    return guide.replace(active=active, fresh=fresh, period=jnp.int32(period))
 
 
 def _shift(
-    guide: BoundGuide, prediction: TokenPrediction, step: Step, targets: Any
-) -> Float[Array, "batch block vocab"]:
-    """What a guide adds to the logits. At a step where it is inactive, nothing of it runs."""
-    tokens, lengths = step.context
+    guide: BoundGuide, prediction: TokenPrediction, step: Step, state: GuideState
+) -> tuple[Float[Array, "batch block vocab"], GuideState]:
+    """What a guide adds to the logits. It runs only on the rows that are due a new gradient."""
+    logits, (tokens, lengths) = prediction.logits, step.context
+    is_writing = jnp.ones(len(logits), bool) if step.is_writing is None else step.is_writing
+    is_due = is_writing & jnp.asarray(guide.fresh)[step.number] & (step.written % guide.period == 0)
+    kept = jnp.zeros_like(logits) if state.gain is None else state.gain
+    gradient = functools.partial(_gradient, guide, prediction.time)
+    rows = logits, tokens, lengths, state.target
+    gain, has_gradient = _on_due_rows(guide, gradient, rows, is_due, (kept, state.has_gradient))
+    state = state._replace(has_gradient=has_gradient | state.has_gradient)
+    if guide.is_weighted:  # the SSD-LM paper's rule
+        return guide.scale * gain, state
+    shift = jax.vmap(tilt, (None, 0, 0, 0, 0))(guide.scale, gain, logits, tokens, lengths)
+    return jnp.where(jnp.asarray(guide.active)[step.number], shift, 0), state._replace(gain=gain)
+
+
+def _on_due_rows(
+    guide: BoundGuide, function: Callable[..., Any], rows: Any, is_due: Array, results: Any
+) -> Any:
+    """Replaces the due rows' `results` by `function`'s, a few rows at a time."""
+    _, tokens, lengths, _ = rows
+    is_cpu = jax.default_backend() == "cpu"
+    count = min(_ROWS_AT_ONCE_ON_A_CPU, len(is_due)) if is_cpu else len(is_due)
     # A classifier costs as much on padding as on text, so it gets a context cut close to size.
     halvings = range(4 if guide.trims_context else 1)
     sizes = sorted({max(tokens.shape[1] >> each, 1) for each in halvings})
+    order = jnp.argsort(jnp.where(is_due, lengths, tokens.shape[1] + 1))
 
-    def guided(size: int) -> Array:
-        rows = prediction.logits, tokens[:, :size], lengths, targets
-        return jax.vmap(functools.partial(_shift_row, guide, prediction.time))(*rows)
+    def trimmed(size: int, logits: Array, tokens: Array, *others: Any) -> Any:
+        return jax.vmap(function)(logits, tokens[:, :size], *others)
 
-    fitting = jnp.searchsorted(jnp.array(sizes[:-1], int), lengths.max())
-    branches = [functools.partial(jnp.zeros_like, prediction.logits)]
-    branches += [functools.partial(guided, size) for size in sizes]
-    is_active = jnp.asarray(guide.active)[step.number]
-    return jax.lax.switch(jnp.where(is_active, 1 + fitting, 0), branches)
+    def update(number: Array, results: Any) -> Any:
+        chosen = jax.lax.dynamic_slice_in_dim(order, number * count, count)
+        longest = (lengths * is_due)[chosen].max()
+        fitting = jnp.searchsorted(jnp.array(sizes[:-1], int), longest)
+        branches = [functools.partial(trimmed, size) for size in sizes]
+        new = jax.lax.switch(fitting, branches, *jax.tree.map(lambda x: x[chosen], rows))
+        places = jnp.where(is_due[chosen], chosen, len(is_due))
+        return jax.tree.map(lambda old, x: old.at[places].set(x, mode="drop"), results, new)
+
+    results = jax.tree.map(jnp.asarray, results)
+    return jax.lax.fori_loop(0, -(-is_due.sum() // count), update, results)
 
 
-def _shift_row(
+def _gradient(
     guide: BoundGuide,
     time: Float[Array, ""],
     logits: Float[Array, "block vocab"],
     context: Int[Array, " capacity"],
     length: Int[Array, ""],
     target: Any,
-) -> Float[Array, "block vocab"]:
+) -> tuple[Float[Array, "block vocab"], Bool[Array, ""]]:
+    """One row's gradient, in the form that its rule uses, and whether the score had any."""
+
     def score(probs: Float[Array, "block vocab"]) -> Float[Array, ""]:
         return guide.value(Draft(probs, context, length, time, guide.params, target))
 
-    if guide.is_weighted:  # the SSD-LM paper's rule
-        return guide.scale * jax.grad(lambda x: score(jax.nn.softmax(x)))(logits)
-
-    # The gradient in the logits is this gain times the probability, so it can hardly raise
-    # a token that is unlikely so far. The gain itself is the natural gradient.
+    if guide.is_weighted:
+        gradient = jax.grad(lambda x: score(jax.nn.softmax(x)))(logits)
+        return gradient, gradient.any()
     probs = jax.nn.softmax(logits)
-    gain = jax.grad(score)(probs)
-    mean = (probs * gain).sum(axis=-1, keepdims=True)
-    rounding = 1e-4 * jnp.abs(mean).max() + 1e-30  # rounding error must not be scaled up
-    gain -= mean
-    return guide.scale * gain / jnp.maximum(jnp.abs(gain).max(), rounding)
+    value, gradient = jax.value_and_grad(score)(probs)
+    return jnp.where(value >= guide.met_at, 0, normalized_gain(gradient, probs)), gradient.any()

@@ -1,6 +1,7 @@
 """A guide is a differentiable score of a block. Its gradient moves logits, or latents."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -37,24 +38,35 @@ class BoundGuide(struct.PyTreeNode):
 
     params: Any
     scale: Float[Array, ""]  # its strength or its weight
-    active: Bool[ArrayLike, " steps"]
+    active: Bool[ArrayLike, " steps"]  # at which it moves the prediction
+    fresh: Bool[ArrayLike, " steps"]  # at which it takes a gradient; the others reuse the last
+    period: Int[ArrayLike, ""]  # a block takes none unless this divides the tokens before it
+    met_at: Float[ArrayLike, ""]  # it rests while the score is at least this
     score: Score = struct.field(pytree_node=False)
     is_weighted: bool = struct.field(pytree_node=False)  # whether `scale` is the paper's λ
     trims_context: bool = struct.field(pytree_node=False, default=True)
 
     def value(self, draft: Draft) -> Float[Array, ""]:
-        value = self.score(draft)
+        try:
+            value = self.score(draft)
+        except jax.errors.JAXTypeError as error:
+            raise InputError(
+                f"A guide's score must be written in JAX, and this one raised "
+                f"{type(error).__name__}. To score the text in plain Python, with no gradient, "
+                "use generate(rewards=[function])."
+            ) from error
         if jnp.shape(value) != () or not jnp.issubdtype(jnp.result_type(value), jnp.floating):
             raise InputError(f"A guide must give one float, and gave {jax.typeof(value)}.")
         return value
 
 
 class TextScorer(NamedTuple):
-    """What a guide has when it comes from a classifier of text."""
+    """What a guide has when it comes from a classifier of text, or from an embedder."""
 
     params_for: Callable[[Tokenizer, int], Any]  # given the model's tokenizer and block size
     score_texts: Callable[[Sequence[str]], Float[np.ndarray, " texts"]]  # for ranking
     reads_context: bool
+    met_at: float  # the score that is good enough; infinite if higher is always better
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -76,6 +88,15 @@ class GuideSpec:
         """False at a strength or a weight of 0, where a guide only ranks."""
         return 0 not in (self.strength, self.weight)
 
+    @property
+    def is_automatic(self) -> bool:
+        return self.strength is None and self.weight is None
+
+    @property
+    def has_goal(self) -> bool:
+        """Whether some score is good enough, as a label's is."""
+        return self.text_scorer is not None and self.text_scorer.met_at < math.inf
+
     def bind(self, steps: int, default_scale: float = DEFAULT_STRENGTH) -> BoundGuide:
         start, stop = self.during
         inside = [index for index in range(steps) if start <= index / steps < stop]
@@ -86,7 +107,9 @@ class GuideSpec:
         active = np.isin(np.arange(steps), inside[:: self.every])
         scale = next(x for x in (self.weight, self.strength, default_scale) if x is not None)
         is_weighted = self.weight is not None
-        return BoundGuide(self.params, jnp.float32(scale), active, self.score, is_weighted)
+        met_at = np.float32(self.text_scorer.met_at if self.text_scorer else math.inf)
+        steps_and_goal = active, active, np.int32(1), met_at
+        return BoundGuide(self.params, jnp.float32(scale), *steps_and_goal, self.score, is_weighted)
 
 
 class Guide:

@@ -45,6 +45,10 @@ class LexicalConstraints(NamedTuple):
         lists = self.require, self.ban
         return self.must_end or any(not isinstance(x, Sized) or len(x) for x in lists)
 
+    @property
+    def forces_words(self) -> bool:
+        return self.template is not None or not isinstance(self.require, Sized) or any(self.require)
+
     def tokens_to_write(self, max_new_tokens: int) -> int:
         """The most tokens that a sample can take, with an end token if it must have one."""
         return _limits(self.length, max_new_tokens)[1] + self.must_end

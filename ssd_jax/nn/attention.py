@@ -20,6 +20,7 @@ class KeyValues(NamedTuple):
 
 
 Cache = tuple[KeyValues, ...]  # one for each layer
+Wanted = slice | Int[Array, " wanted"]  # the positions whose outputs are needed
 
 
 def write_cache(cache: Cache, new: Cache, start: Int[Array, ""]) -> Cache:
@@ -62,7 +63,7 @@ class Attention(nnx.Module):
         mask: Bool[Array, "length keys"],
         cached: KeyValues | None,
         dropout_key: PRNGKeyArray | None,
-        wanted: slice,
+        wanted: Wanted,
     ) -> tuple[Float[Array, "wanted width"], KeyValues]:
         """Returns the output at the `wanted` positions, and the keys and values of all of `x`."""
         queries, keys, values = (

@@ -6,6 +6,8 @@ import numpy as np
 from jaxtyping import Bool, Int
 
 _TOKENS_PER_BATCH = 512
+_LONGEST_PACK = 256  # attention's cost grows with its square
+_TOKENS_PER_TEXT = 8  # a pack has room for a text for every so many tokens
 
 
 def bucket(size: int) -> int:
@@ -35,3 +37,25 @@ def padded_batches(
                 tokens[place, : len(rows[index])] = rows[index]
                 present[place, : len(rows[index])] = True
             yield indices, tokens, present
+
+
+def packed_rows(
+    rows: Sequence[np.ndarray],
+) -> Iterator[tuple[list[int], Int[np.ndarray, " length *rest"], Bool[np.ndarray, "texts length"]]]:
+    """Joins rows end to end. Yields their indices, the pack, and which positions each row has."""
+    packs: list[list[int]] = []
+    used = _LONGEST_PACK
+    for index, row in enumerate(rows):
+        if used + (size := max(len(row), _TOKENS_PER_TEXT)) > _LONGEST_PACK:
+            packs.append([])
+            used = 0
+        packs[-1].append(index)
+        used += size
+    for indices in packs:
+        sizes = [len(rows[index]) for index in indices]
+        length = bucket(max(np.maximum(sizes, _TOKENS_PER_TEXT).sum().item(), 32))
+        joined = np.concatenate([rows[index] for index in indices])
+        pack = np.zeros((length, *joined.shape[1:]), joined.dtype)
+        pack[: len(joined)] = joined
+        owners = np.repeat([*range(len(sizes)), -1], [*sizes, length - len(joined)])
+        yield indices, pack, owners == np.arange(length // _TOKENS_PER_TEXT)[:, None]

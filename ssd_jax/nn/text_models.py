@@ -1,12 +1,15 @@
 """The Transformer with each head that pretrained models come with. Each takes one sequence."""
 
+import abc
+
+import jax
 import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from ssd_jax.config.sections import ModelConfig
 from ssd_jax.nn import masks
-from ssd_jax.nn.attention import Cache, write_cache
+from ssd_jax.nn.attention import Cache, Wanted, write_cache
 from ssd_jax.nn.heads import ClassifierHead, MaskedLMHead
 from ssd_jax.nn.layers import project, table
 from ssd_jax.nn.transformer import EVERY_POSITION, Transformer
@@ -19,14 +22,20 @@ class _TextModel(nnx.Module):
         self.transformer = Transformer(config, rngs)
 
     def encode(
+        self, embeddings: Float[Array, "length width"], present: Bool[Array, " length"]
+    ) -> Float[Array, "length width"]:
+        """Encodes bidirectionally. Padding may lie anywhere: it is masked and has no position."""
+        return self.encode_packed(embeddings, present[None])
+
+    def encode_packed(
         self,
         embeddings: Float[Array, "length width"],
-        present: Bool[Array, " length"],
-        wanted: slice = EVERY_POSITION,
+        members: Bool[Array, "texts length"],
+        wanted: Wanted = EVERY_POSITION,
     ) -> Float[Array, "wanted width"]:
-        """Encodes bidirectionally. Padding may lie anywhere: it is masked and has no position."""
-        positions = jnp.maximum(jnp.cumsum(present) - 1, 0)
-        mask = jnp.tile(present, (len(present), 1))
+        """Encodes several texts in one sequence. Each sees only its own `members`."""
+        positions = ((jnp.cumsum(members, axis=1) - 1) * members).sum(axis=0)
+        mask = members[members.argmax(axis=0)]  # padding attends to the first text
         return self.transformer(embeddings, positions, mask, wanted=wanted)[0]
 
 
@@ -41,18 +50,48 @@ class MaskedLM(_TextModel):
         return self.head(self.encode(self.word_table[tokens], present), self.word_table[...])
 
 
-class SequenceClassifier(_TextModel):
+class TextEncoder(_TextModel):
+    """Gives one vector for a text. It takes embeddings, so a position can be a mix of tokens."""
+
+    output_size: int
+
+    def __call__(
+        self, embeddings: Float[Array, "length width"], present: Bool[Array, " length"]
+    ) -> Float[Array, " outputs"]:
+        return self.read_packed(embeddings, present[None])[0]
+
+    @abc.abstractmethod
+    def read_packed(
+        self, embeddings: Float[Array, "length width"], members: Bool[Array, "texts length"]
+    ) -> Float[Array, "texts outputs"]: ...
+
+
+class SequenceClassifier(TextEncoder):
     def __init__(
         self, config: ModelConfig, vocab_size: int, labels: int, pooling: str, rngs: nnx.Rngs
     ) -> None:
         super().__init__(config, vocab_size, rngs)
-        self.head = ClassifierHead(config, labels, pooling, rngs)
+        self.head, self.output_size = ClassifierHead(config, labels, pooling, rngs), labels
 
-    def __call__(
-        self, embeddings: Float[Array, "length width"], present: Bool[Array, " length"]
-    ) -> Float[Array, " labels"]:
-        """Returns the logits. It takes embeddings, so a position can be a mixture of tokens."""
-        return self.head(self.encode(embeddings, present, slice(1))[0])
+    def read_packed(
+        self, embeddings: Float[Array, "length width"], members: Bool[Array, "texts length"]
+    ) -> Float[Array, "texts labels"]:
+        return jax.vmap(self.head)(self.encode_packed(embeddings, members, members.argmax(axis=1)))
+
+
+class SentenceEncoder(TextEncoder):
+    """Gives the mean of a text's hidden states, or its first token's, scaled to length 1."""
+
+    def __init__(self, config: ModelConfig, vocab_size: int, pooling: str, rngs: nnx.Rngs) -> None:
+        super().__init__(config, vocab_size, rngs)
+        self.pooling, self.output_size = pooling, config.width
+
+    def read_packed(
+        self, embeddings: Float[Array, "length width"], members: Bool[Array, "texts length"]
+    ) -> Float[Array, "texts width"]:
+        hidden = self.encode_packed(embeddings, members).astype(jnp.float32)
+        pooled = members @ hidden if self.pooling == "mean" else hidden[members.argmax(axis=1)]
+        return pooled * jax.lax.rsqrt((pooled**2).sum(axis=1, keepdims=True) + 1e-24)
 
 
 class CausalLM(_TextModel):

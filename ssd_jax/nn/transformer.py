@@ -12,7 +12,7 @@ from flax import nnx
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from ssd_jax.config.sections import ModelConfig
-from ssd_jax.nn.attention import Attention, Cache, KeyValues
+from ssd_jax.nn.attention import Attention, Cache, KeyValues, Wanted
 from ssd_jax.nn.layers import ACTIVATIONS, dropout, layer_norm, linear, split_key, table
 
 EVERY_POSITION = slice(None)
@@ -34,7 +34,7 @@ class Layer(nnx.Module):
         mask: Bool[Array, "length keys"],
         cached: KeyValues | None,
         dropout_key: PRNGKeyArray | None,
-        wanted: slice,
+        wanted: Wanted,
     ) -> tuple[Float[Array, "wanted width"], KeyValues]:
         rate, pre_norm = self.config.dropout, self.config.norm == "pre"
         weights_key, attention_key, mlp_key = split_key(dropout_key, 3)
@@ -74,7 +74,7 @@ class Transformer(nnx.Module):
         mask: Bool[Array, "length keys"],
         cache: Cache | None = None,
         dropout_key: PRNGKeyArray | None = None,
-        wanted: slice = EVERY_POSITION,
+        wanted: Wanted = EVERY_POSITION,
     ) -> tuple[Float[Array, "wanted width"], Cache]:
         """Encodes one sequence. Use `jax.vmap` for a batch.
 

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -11,6 +12,7 @@ import numpy as np
 
 from ssd_jax import parallel
 from ssd_jax.nn.padding import bucket, close_bucket
+from ssd_jax.nn.windows import context_start
 from ssd_jax.protocols import (
     NOT_FINITE,
     AnySampler,
@@ -20,6 +22,7 @@ from ssd_jax.protocols import (
     DraftingSampler,
     GenerationRequest,
     Guidance,
+    Model,
 )
 from ssd_jax.sampling.loop import NO_STOP, Limits, Rows, Written, sample_rows
 from ssd_jax.sampling.verification import verify_rows
@@ -27,25 +30,56 @@ from ssd_jax.sampling.watching import Watcher, watched_by
 from ssd_jax.utils.errors import InputError
 
 _SMALLEST_CACHE = 64
-_BATCHES_SORTED_TOGETHER = 16  # more would waste less on padding, and hold finished rows longer
 
 
 class Pipeline(NamedTuple):
     """A request, with the parts that its family supplies to carry it out."""
 
+    model: Model
     request: GenerationRequest
     codec: Codec
     sampler: AnySampler
     guidance: tuple[Guidance, ...]
     guidance_states: tuple[Any, ...]  # for each guidance, its first state for every prompt
     watcher: Watcher | None = None
+    inspect: Callable[[tuple[Any, ...]], None] | None = None  # gets each finished row's states
+
+    @property
+    def row_count(self) -> int:
+        """The size of every batch, including any padding."""
+        request = self.request
+        total = len(request.prompts) * request.num_samples * request.best_of * request.particles
+        return min(request.batch_size, bucket(total))
 
 
 @dataclasses.dataclass
-class _Row:
+class Row:
+    """A continuation that is being written, with all that the compiled loop needs to go on."""
+
     continuation: Continuation
     context: list[int]  # grows as the row is written, and is emptied once it is finished
+    guidance_states: tuple[Any, ...]
     blocks: int = 0
+    pause_at: int = 0  # the number of tokens after which the current `write` leaves it
+
+    @classmethod
+    def begin(cls, pipeline: Pipeline, continuation: Continuation) -> "Row":
+        states = jax.tree.map(lambda x: x[continuation.prompt], pipeline.guidance_states)
+        return cls(continuation, list(pipeline.codec.context(continuation)), states)
+
+    @property
+    def is_finished(self) -> bool:
+        return not self.context
+
+    @property
+    def tokens_due(self) -> int:
+        return 0 if self.is_finished else max(self.pause_at - len(self.continuation.tokens), 0)
+
+    def copy_of(self, other: "Row") -> "Row":
+        """A row with `other`'s text, which keeps this row's random keys and count of calls."""
+        own, theirs = self.continuation, other.continuation
+        text = dataclasses.replace(own, tokens=list(theirs.tokens), frames=list(theirs.frames))
+        return dataclasses.replace(other, continuation=text, context=list(other.context))
 
 
 @functools.cache
@@ -53,50 +87,53 @@ def _compiled(loop: Callable[..., Written], max_blocks: int) -> Callable[..., Wr
     return parallel.map_rows(functools.partial(loop, max_blocks))
 
 
-def continue_prompts(pipeline: Pipeline, skip: int = 0) -> Iterator[Continuation]:
-    """Yields the candidates in order, past `skip`. Prompts of like length share a batch."""
-    request = pipeline.request
-    per_prompt = request.num_samples * request.best_of
-    total = len(request.prompts) * per_prompt
-    row_count = min(request.batch_size, bucket(total))
-    sampler, guidance = parallel.replicate((pipeline.sampler, pipeline.guidance))
-    pipeline = pipeline._replace(sampler=sampler, guidance=guidance)
-
-    window = row_count * _BATCHES_SORTED_TOGETHER if row_count > 1 else 1
-    for start in range(skip, total, window):
-        numbers = range(start, min(start + window, total))
-        continuations = (Continuation(*divmod(number, per_prompt)) for number in numbers)
-        waiting = [_Row(each, list(pipeline.codec.context(each))) for each in continuations]
-        by_length = sorted(waiting, key=lambda row: len(row.context))
-        for first in range(0, len(by_length), row_count):
-            _write_batch(pipeline, by_length[first : first + row_count], row_count)
-            while waiting and not waiting[0].context:
-                yield waiting.pop(0).continuation
+def write_in_order(pipeline: Pipeline, wanted: list[Continuation]) -> Iterator[Continuation]:
+    """Writes the continuations, and yields each as soon as those before it are finished too."""
+    waiting = [Row.begin(pipeline, each) for each in wanted]
+    for batch in _batches(waiting, pipeline.row_count):
+        write(pipeline, batch)
+        while waiting and waiting[0].is_finished:
+            yield waiting.pop(0).continuation
 
 
-def _write_batch(pipeline: Pipeline, batch: list[_Row], row_count: int) -> None:
-    """Calls the compiled loop until every row is finished. Most batches need one call."""
+def write(pipeline: Pipeline, rows: Sequence[Row], blocks: int | None = None) -> None:
+    """Writes each row to its end, or for that many more `blocks`."""
+    most = pipeline.codec.max_new_tokens
+    more = most if blocks is None else blocks * pipeline.sampler.block_size
+    for row in rows:
+        row.pause_at = min(len(row.continuation.tokens) + more, most)
+    for batch in _batches(rows, pipeline.row_count):
+        _write_batch(pipeline, batch)
+
+
+def _batches(rows: Sequence[Row], size: int) -> list[list[Row]]:
+    """Contexts of like length share a batch."""
+    by_length = sorted(rows, key=lambda row: len(row.context))
+    return [by_length[first : first + size] for first in range(0, len(rows), size)]
+
+
+def _write_batch(pipeline: Pipeline, batch: list[Row]) -> None:
+    """Calls the compiled loop until no row has tokens due. Most batches need one call."""
     codec, sampler, size = pipeline.codec, pipeline.sampler, pipeline.sampler.block_size
     loop = verify_rows if isinstance(sampler, DraftingSampler) else sample_rows
     run = _compiled(loop, bucket(math.ceil(codec.max_new_tokens / size)))
-    prompts = np.pad([row.continuation.prompt for row in batch], (0, row_count - len(batch)))
-    states = jax.tree.map(lambda x: x[prompts], pipeline.guidance_states)
     stop_token = NO_STOP if codec.stop_token is None else codec.stop_token
 
-    while unfinished := [row for row in batch if row.context]:
-        longest = max(len(row.context) for row in unfinished)
-        tokens_left = codec.max_new_tokens - min(len(x.continuation.tokens) for x in unfinished)
-        blocks_left = math.ceil(tokens_left / size)
-        capacity, blocks = next_stage(sampler, codec.longest_context, longest, blocks_left)
-        numbers = np.array([blocks, codec.max_new_tokens, stop_token], np.int32)
-        with watched_by(pipeline.watcher) as watcher:
+    while due := [row for row in batch if row.tokens_due]:
+        longest = max(len(row.context) for row in due)
+        blocks_due = [math.ceil(row.tokens_due / size) for row in due]
+        capacity, blocks = next_stage(sampler, codec.longest_context, longest, max(blocks_due))
+        with watched_by(pipeline.watcher, [row.continuation for row in due]) as watcher:
+            numbers = np.array([blocks, stop_token], np.int32)
             limits = Limits(np.uint32(pipeline.request.seed), *numbers)._replace(watcher=watcher)
-            rows = _rows(batch, states, (row_count, capacity))
+            rows = _rows(due, (pipeline.row_count, capacity))
             tokens, calls, states = run((sampler, pipeline.guidance, limits), rows)
-        for row, own_tokens, own_calls in zip(batch, tokens, calls, strict=False):
-            if row.context:
-                _append(row, own_tokens[: blocks * size].tolist(), codec, size)
-                row.continuation.calls += int(own_calls)
+        for index, row in enumerate(due):
+            _append(row, tokens[index, : min(blocks, blocks_due[index]) * size].tolist(), pipeline)
+            row.continuation.calls += int(calls[index])
+            row.guidance_states = jax.tree.map(operator.itemgetter(index), states)
+            if row.is_finished and pipeline.inspect:
+                pipeline.inspect(row.guidance_states)
 
 
 def next_stage(sampler: AnySampler, most: int, length: int, blocks: int) -> tuple[int, int]:
@@ -115,19 +152,22 @@ def next_stage(sampler: AnySampler, most: int, length: int, blocks: int) -> tupl
     return capacity, min(1 + (capacity - length) // size, blocks)
 
 
-def _rows(batch: Sequence[_Row], states: tuple[Any, ...], shape: tuple[int, int]) -> Rows:
-    tokens, columns = np.zeros(shape, np.int32), np.zeros((5, shape[0]), np.int32)
+def _rows(batch: Sequence[Row], shape: tuple[int, int]) -> Rows:
+    tokens, columns = np.zeros(shape, np.int32), np.zeros((6, shape[0]), np.int32)
     for index, row in enumerate(batch):
         seen, own = row.context[-shape[1] :], row.continuation
         tokens[index, : len(seen)] = seen
-        columns[:, index] = len(seen), own.prompt, own.sample, row.blocks, len(own.tokens)
+        place = own.prompt, own.sample, row.blocks, len(own.tokens), row.pause_at
+        columns[:, index] = len(seen), *place
+    filled = [*batch, *[batch[0]] * (shape[0] - len(batch))]
+    states = jax.tree.map(lambda *each: np.stack(each), *(row.guidance_states for row in filled))
     arrays: Any = tokens, *columns, states
     return Rows(Context(*arrays[:2]), *arrays[2:])
 
 
-def _append(row: _Row, tokens: list[int], codec: Codec, block_size: int) -> None:
+def _append(row: Row, tokens: list[int], pipeline: Pipeline) -> None:
     """Keeps a call's tokens up to the stop token, and sets the context to go on from."""
-    own = row.continuation
+    own, codec, sampler = row.continuation, pipeline.codec, pipeline.sampler
     tokens = tokens[: codec.max_new_tokens - len(own.tokens)]
     if stops := codec.stop_token in tokens:
         tokens = tokens[: tokens.index(codec.stop_token) + 1]  # type: ignore[arg-type]
@@ -138,7 +178,9 @@ def _append(row: _Row, tokens: list[int], codec: Codec, block_size: int) -> None
         )
     own.ended = stops and codec.next_document is None
     own.tokens += tokens[:-1] if own.ended else tokens
-    row.blocks += math.ceil(len(tokens) / block_size)
+    row.blocks += math.ceil(len(tokens) / sampler.block_size)
     row.context = list(codec.next_document or ()) if stops else row.context + tokens
+    if isinstance(sampler, DraftingSampler):
+        del row.context[: context_start(len(row.context), sampler.window)]
     if len(own.tokens) == codec.max_new_tokens:
         row.context = []

@@ -19,7 +19,6 @@ class Limits(NamedTuple):
 
     seed: UInt32[ArrayLike, ""]
     blocks: Int[ArrayLike, ""]  # to write in this call
-    max_new_tokens: Int[ArrayLike, ""]
     stop_token: Int[ArrayLike, ""]
     watcher: Int[ArrayLike, ""] | None = None  # with None, the program never calls the host
 
@@ -32,6 +31,7 @@ class Rows(NamedTuple):
     sample_index: Int[Array, " batch"]
     blocks_written: Int[Array, " batch"]
     tokens_written: Int[Array, " batch"]
+    pause_at: Int[Array, " batch"]  # a row stops with the block that brings it to so many tokens
     guidance_states: tuple[Any, ...]
 
 
@@ -73,6 +73,21 @@ def spans(
     return jax.vmap(lambda row, start: jax.lax.dynamic_slice(row, (start,), (size,)))(text, starts)
 
 
+def guided(
+    prediction: Any, step: Step, guidance: Sequence[Guidance], states: tuple[Any, ...]
+) -> tuple[Any, tuple[Any, ...]]:
+    """Applies each guidance in turn."""
+    after = []
+    for each, state in zip(guidance, states, strict=True):
+        prediction, state = each(prediction, step, state)
+        after.append(state)
+    return prediction, tuple(after)
+
+
+def advanced(guidance: Sequence[Guidance], states: tuple[Any, ...], *block: Array) -> tuple:
+    return tuple(each.advance(state, *block) for each, state in zip(guidance, states, strict=True))
+
+
 def sample_block(
     sampler: Sampler,
     cache: ContextCache,
@@ -86,14 +101,15 @@ def sample_block(
     `first.keys` seed the whole block. `guidance` pairs each guidance with its state.
     """
     patience, first_counted = sampler.early_exit or EarlyExit(*jnp.array([1, sampler.steps]))
-    for each, _ in guidance:
+    chain, first_states = [each for each, _ in guidance], tuple(state for _, state in guidance)
+    for each in chain:
         first_counted = jnp.maximum(first_counted, each.last_step + 1)
 
     def denoise(before: _Denoising, number: Int[Array, ""]) -> _Denoising:
-        step = first._replace(number=number, keys=fold(first.keys, number + 1))
+        keys = fold(first.keys, number + 1)
+        step = first._replace(number=number, keys=keys, is_writing=~before.done)
         prediction = sampler.predict(cache, before.state, step)
-        for each, guidance_state in guidance:
-            prediction = each(prediction, step, guidance_state)
+        prediction, guidance_states = guided(prediction, step, chain, before.block.guidance_states)
         state = sampler.transition(before.state, prediction, step)
 
         tokens = jnp.where(before.done[:, None], before.block.tokens, sampler.tokens(state))
@@ -101,14 +117,14 @@ def sample_block(
             show(number, tokens, ~before.done)
         is_same = (tokens == before.block.tokens).all(axis=1) & (number >= first_counted)
         unchanged = jnp.where(is_same, before.unchanged + 1, 0)
-        block = Written(tokens, before.block.calls + ~before.done)
+        block = Written(tokens, before.block.calls + ~before.done, guidance_states)
         return _Denoising(state, block, unchanged, before.done | (unchanged >= patience))
 
     def denoise_if_needed(before: _Denoising, number: Int[Array, ""]) -> tuple[_Denoising, None]:
         return jax.lax.cond(before.done.all(), lambda x, _: x, denoise, before, number), None
 
     state, zeros = sampler.init(fold(first.keys, 0)), jnp.zeros(len(first.keys), jnp.int32)
-    start = _Denoising(state, Written(sampler.tokens(state), zeros), zeros, ended)
+    start = _Denoising(state, Written(sampler.tokens(state), zeros, first_states), zeros, ended)
     return jax.lax.scan(denoise_if_needed, start, jnp.arange(sampler.steps))[0].block
 
 
@@ -140,8 +156,8 @@ def sample_rows(
         first = Step(jnp.int32(0), fold(keys, numbers), context, written)
         place: Any = limits.watcher, rows.prompt_index, rows.sample_index, numbers
         show = None if limits.watcher is None else functools.partial(watching.show, *place)
-        guided = list(zip(guidance, progress.guidance_states, strict=True))
-        block, calls, _ = sample_block(sampler, cache, first, progress.ended, guided, show)
+        paired = list(zip(guidance, progress.guidance_states, strict=True))
+        block, calls, states = sample_block(sampler, cache, first, progress.ended, paired, show)
 
         is_stop = block == limits.stop_token
         stops = is_stop.any(axis=1)
@@ -150,8 +166,8 @@ def sample_rows(
             block=progress.block + 1,
             text=jax.vmap(jax.lax.dynamic_update_slice)(progress.text, block, (lengths,)),
             cache=cache,
-            ended=progress.ended | stops | (written + size >= limits.max_new_tokens),
-            guidance_states=tuple(x.advance(state, written, block, kept) for x, state in guided),
+            ended=progress.ended | stops | (written + size >= rows.pause_at),
+            guidance_states=advanced(guidance, states, written, block, kept),
             calls=progress.calls + calls,
         )
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,17 +10,30 @@ import jax
 import jax.numpy as jnp
 
 from ssd_jax import parallel
+from ssd_jax.guidance.gradient import GradientCheck
 from ssd_jax.nn.precision import with_matrices_as
-from ssd_jax.protocols import Context, DraftingSampler, GenerationRequest, Model, Sample, Step
-from ssd_jax.sampling.batching import Pipeline, continue_prompts
+from ssd_jax.protocols import (
+    Context,
+    Continuation,
+    DraftingSampler,
+    GenerationRequest,
+    Model,
+    Sample,
+    Step,
+)
+from ssd_jax.sampling.batching import Pipeline, write_in_order
+from ssd_jax.sampling.checks import write_until_passed
 from ssd_jax.sampling.loop import sample_block
+from ssd_jax.sampling.particles import write_with_particles
 from ssd_jax.sampling.ranking import best_candidate
 from ssd_jax.sampling.request import check_request
-from ssd_jax.sampling.trajectory import Recorder
+from ssd_jax.sampling.trajectory import Recorder, trajectory_of
 from ssd_jax.sampling.watching import Watcher
 from ssd_jax.utils.errors import InputError
 
 _OF_TARGETS = ("words", "target", "control", "gaps")
+_BATCHES_SORTED_TOGETHER = 16  # more would waste less on padding, and hold finished rows longer
+_BATCHES_SEARCHED_TOGETHER = 4  # so that the rows still being written can fill a batch
 
 
 def assemble(model: Model, request: GenerationRequest, watcher: Watcher | None = None) -> Pipeline:
@@ -31,26 +45,48 @@ def assemble(model: Model, request: GenerationRequest, watcher: Watcher | None =
     sampler = family.sampler(model, request.settings)
     guided = family.guidance(model, request, sampler)
     return Pipeline(
+        model=model,
         request=request,
         codec=family.codec(model, request, sampler),
         sampler=sampler,
         guidance=tuple(guidance for guidance, _ in guided),
         guidance_states=tuple(state for _, state in guided),
-        watcher=Recorder(model.tokenizer) if request.trajectory else watcher,
+        watcher=Recorder() if request.trajectory else watcher,
     )
 
 
 def samples_of(pipeline: Pipeline, skip: int = 0) -> Iterator[Sample]:
     """Samples a batch at a time as the result is read, leaving out the first `skip` samples."""
-    request, watcher = pipeline.request, pipeline.watcher
-    continuations = continue_prompts(pipeline, skip * request.best_of)
+    request = pipeline.request
+    continuations = _candidates(pipeline, skip * request.best_of)
     while written := list(itertools.islice(continuations, request.best_of)):
         candidates = [pipeline.codec.decode(each) for each in written]
         best, trajectory = best_candidate(request, candidates), None
-        if isinstance(watcher, Recorder):
-            trajectory = [watcher.take(each.prompt, each.sample) for each in written][best]
+        if request.trajectory:
+            trajectory = trajectory_of(written[best], pipeline.model.tokenizer)
         calls = sum(each.calls for each in written)
         yield dataclasses.replace(candidates[best], network_calls=calls, trajectory=trajectory)
+
+
+def _candidates(pipeline: Pipeline, skip: int) -> Iterator[Continuation]:
+    """Yields every sample's candidates in order, past `skip`."""
+    request, rows = pipeline.request, pipeline.row_count
+    sampler, guidance = parallel.replicate((pipeline.sampler, pipeline.guidance))
+    gradients = GradientCheck(request.guides)
+    pipeline = pipeline._replace(sampler=sampler, guidance=guidance, inspect=gradients.note)
+    write, batches = write_in_order, _BATCHES_SORTED_TOGETHER
+    if request.particles > 1 or request.attempts > 1:
+        write = write_with_particles if request.particles > 1 else write_until_passed
+        batches = _BATCHES_SEARCHED_TOGETHER
+
+    per_prompt = request.num_samples * request.best_of
+    total = len(request.prompts) * per_prompt
+    window = math.ceil(rows * batches / request.particles) if rows > 1 else 1
+    for start in range(skip, total, window):
+        numbers = range(start, min(start + window, total))
+        for each in write(pipeline, [Continuation(*divmod(n, per_prompt)) for n in numbers]):
+            gradients.warn()
+            yield each
 
 
 def rehearse(model: Model, with_steps: bool) -> None:

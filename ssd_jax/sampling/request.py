@@ -1,15 +1,26 @@
 """Checks the arguments of one call, from Python or from a command, into a `GenerationRequest`."""
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
-from ssd_jax.config.rules import POSITIVE, between, check_name, check_value, updated
+from ssd_jax.config.rules import (
+    POSITIVE,
+    between,
+    check_name,
+    check_value,
+    refuse_conflicts,
+    updated,
+)
 from ssd_jax.config.sections import SAMPLE_SETTINGS, SEED
 from ssd_jax.data.target_files import as_targets
 from ssd_jax.data.targets import check_controls
 from ssd_jax.guidance.guide import Guide, spec_of
 from ssd_jax.guidance.lexical import LexicalConstraints
+from ssd_jax.guidance.rewards import Reward, as_reward
 from ssd_jax.protocols import GenerationRequest, Model
+from ssd_jax.sampling.checks import MAX_ATTEMPTS, can_check, default_attempts
+from ssd_jax.sampling.particles import DEFAULT_PARTICLES, MAX_PARTICLES
 from ssd_jax.sampling.ranking import MAX_CANDIDATES, Ranking, check_ranking
 from ssd_jax.utils.errors import InputError
 
@@ -30,6 +41,10 @@ def check_request(
     seed: int = 0,
     batch_size: int = 16,
     trajectory: bool = False,
+    rewards: Sequence[Reward | Guide] = (),
+    particles: int | None = None,
+    resample_every: int | None = None,
+    attempts: int | None = None,
     **others: Any,
 ) -> GenerationRequest:
     """Takes `generate`'s arguments. `others` are its lexical constraints and sampling settings."""
@@ -52,6 +67,8 @@ def check_request(
         raise InputError("control picks parts of targets, so it needs some (--targets).")
     if not isinstance(guides, Sequence) or not all(isinstance(each, Guide) for each in guides):
         raise InputError("guides is a list of classifier.guide(label) or ssd_jax.Guide(function).")
+    if not isinstance(rewards, Sequence) or isinstance(rewards, str):
+        raise InputError("rewards is a list of functions, each of which scores a list of texts.")
     specs = [spec_of(guide) for guide in guides]
     # A guide of strength 0 counts, so that it is a fair baseline for other strengths.
     is_steered = constraints.any_given or bool(specs)
@@ -69,16 +86,63 @@ def check_request(
         classifiers=classifiers,
         num_samples=check_value("num_samples", num_samples, int, POSITIVE),
         best_of=best_of,
-        rank_by=check_ranking(rank_by, best_of, specs),
+        rank_by=check_ranking(rank_by, best_of, specs, bool(rewards)),
         seed=check_value("seed", seed, int, SEED),
         batch_size=check_value("batch_size", batch_size, int, POSITIVE),
         trajectory=trajectory,
+        rewards=[as_reward(each) for each in rewards],
     )
     request = family.check_request(model, request)
+    request = _with_particles(model, request, particles, resample_every)
+    request = _with_attempts(model, request, attempts)
 
     count = len(request.prompts)  # a family may have made a prompt of each target
-    most = _MAX_SAMPLES // max(count, 1) // best_of
+    most = _MAX_SAMPLES // max(count, 1) // best_of // request.particles
     check_value("num_samples", num_samples, int, between(1, most))
     if any(each.targets is not None and each.targets.shape[:1] != (count,) for each in specs):
         raise InputError(f"A guide's targets need an entry for each of {count} prompts.")
     return request
+
+
+def _with_particles(
+    model: Model, request: GenerationRequest, particles: int | None, resample_every: int | None
+) -> GenerationRequest:
+    if particles is None:
+        particles = DEFAULT_PARTICLES if request.rewards and request.rank_by != "reward" else 1
+    particles = check_value("particles", particles, int, between(1, MAX_PARTICLES))
+    if resample_every is not None:
+        resample_every = check_value("resample_every", resample_every, int, POSITIVE)
+    has_reward = request.rewards or any(guide.text_scorer for guide in request.guides)
+    refuse_conflicts(
+        {
+            "Rewards choose among texts. Set particles or best_of to 2 or more.": (
+                request.rewards and particles == 1 and request.rank_by != "reward"
+            ),
+            "Particles need something to choose by. Give rewards or a classifier. With a "
+            "next-token head, a template, required words or a guide will also do.": (
+                particles > 1 and not (has_reward or can_check(model, request))
+            ),
+            "resample_every is for particles. Set particles to 2 or more.": (
+                resample_every and particles == 1
+            ),
+        }
+    )
+    return dataclasses.replace(request, particles=particles, resample_every=resample_every)
+
+
+def _with_attempts(
+    model: Model, request: GenerationRequest, attempts: int | None
+) -> GenerationRequest:
+    if attempts is None:
+        attempts = default_attempts(model, request)
+    attempts = check_value("attempts", attempts, int, between(1, MAX_ATTEMPTS))
+    refuse_conflicts(
+        {
+            "Give attempts or particles, not both.": attempts > 1 and request.particles > 1,
+            "attempts draws a steered sample again if it fails a check. That needs a classifier's "
+            "guide, or a next-token head and any guide, template or required words.": (
+                attempts > 1 and not can_check(model, request)
+            ),
+        }
+    )
+    return dataclasses.replace(request, attempts=attempts)

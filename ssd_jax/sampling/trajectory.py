@@ -1,15 +1,15 @@
 """The steps by which a sample was denoised, and a picture of them."""
 
-import collections
 import dataclasses
 import html
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 from rich.cells import cell_len
 
 from ssd_jax.data.tokenizer import Tokenizer
+from ssd_jax.protocols import Continuation
 from ssd_jax.sampling.watching import Frame
 from ssd_jax.utils.text import printable
 
@@ -75,21 +75,21 @@ def _row(
 
 
 class Recorder:
-    """A watcher that records every frame, to build each sample's `Trajectory`."""
+    """A watcher that adds every frame to its continuation, for `trajectory_of`."""
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        self._tokenizer = tokenizer
-        self._frames: dict[tuple[int, int], list[Frame]] = collections.defaultdict(list)
+    def begin(self, continuations: Sequence[Continuation]) -> None:
+        self._frames = {(each.prompt, each.sample): each.frames for each in continuations}
 
     def __call__(self, frame: Frame) -> None:
         self._frames[frame.prompt, frame.sample].append(frame)
 
-    def take(self, prompt: int, sample: int) -> Trajectory:
-        """Returns one sample's trajectory, and forgets its frames."""
-        frames = sorted(self._frames.pop((prompt, sample)))  # JAX doesn't promise their order
-        by_block = itertools.groupby(frames, lambda frame: frame.block)
-        tokens = {token for frame in frames for token in frame.tokens}
-        return Trajectory(
-            [[frame.tokens for frame in block] for _, block in by_block],
-            {token: self._tokenizer.piece(token) for token in tokens},
-        )
+
+def trajectory_of(continuation: Continuation, tokenizer: Tokenizer) -> Trajectory:
+    # JAX doesn't promise the frames' order.
+    frames = sorted(continuation.frames, key=lambda frame: (frame.block, frame.step))
+    by_block = itertools.groupby(frames, lambda frame: frame.block)
+    tokens = {token for frame in frames for token in frame.tokens}
+    return Trajectory(
+        [[frame.tokens for frame in block] for _, block in by_block],
+        {token: tokenizer.piece(token) for token in tokens},
+    )

@@ -13,7 +13,7 @@ from jaxtyping import Array, Bool, Int, Key
 from ssd_jax.nn.windows import context_start, stride_of
 from ssd_jax.protocols import NOT_FINITE, Context, ContextCache, DraftingSampler, Guidance, Step
 from ssd_jax.sampling import watching
-from ssd_jax.sampling.loop import Limits, Rows, Written, fold, row_keys, spans
+from ssd_jax.sampling.loop import Limits, Rows, Written, advanced, fold, guided, row_keys, spans
 from ssd_jax.sampling.watching import NO_TOKEN
 
 
@@ -110,20 +110,18 @@ class _Writer:
     ) -> tuple[_Texts, Int[Array, " batch"]]:
         written = self._written(texts)
         keys: Key[Array, " batch"] = fold(self.keys, written)
-        step = Step(jnp.int32(0), keys, self._context(texts), written)
+        step = Step(jnp.int32(0), keys, self._context(texts), written, is_writing)
         prediction = self.sampler.predict(verdicts, place, step)
-        guided = list(zip(self.guidance, texts.guidance_states, strict=True))
-        for each, state in guided:
-            prediction = each(prediction, step, state)
+        prediction, states = guided(prediction, step, self.guidance, texts.guidance_states)
         chosen, counts = prediction.choose().tokens, is_writing.astype(jnp.int32)
 
-        tokens, limits = chosen[:, 0], self.limits
-        is_last = (tokens == limits.stop_token) | (written + 1 >= limits.max_new_tokens)
+        tokens = chosen[:, 0]
+        is_last = (tokens == self.limits.stop_token) | (written + 1 >= self.rows.pause_at)
         return texts._replace(
             tokens=texts.tokens.at[jnp.arange(len(tokens)), texts.lengths].set(tokens),
             lengths=texts.lengths + counts,
             ended=texts.ended | (is_writing & (is_last | (tokens == NOT_FINITE))),
-            guidance_states=tuple(x.advance(state, written, chosen, counts) for x, state in guided),
+            guidance_states=advanced(self.guidance, states, written, chosen, counts),
         ), tokens
 
     def _written(self, texts: _Texts) -> Int[Array, " batch"]:

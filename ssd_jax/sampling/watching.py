@@ -2,12 +2,14 @@
 
 import contextlib
 import itertools
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import numpy as np
 from jaxtyping import Array, Bool, Int
+
+from ssd_jax.protocols import Continuation
 
 NO_TOKEN = -1  # fills out a draft or a round's tokens
 
@@ -22,18 +24,25 @@ class Frame(NamedTuple):
     tokens: list[int]
 
 
-Watcher = Callable[[Frame], None]
+class Watcher(Protocol):
+    def begin(self, continuations: Sequence[Continuation]) -> None:
+        """Is told what the next call of the compiled loop goes on with."""
+
+    def __call__(self, frame: Frame) -> None: ...
+
+
 # A compiled program refers to its watcher by a number, so that a new watcher needs no recompiling.
 _watchers: dict[int, Watcher] = {}
 _numbers = itertools.count()
 
 
 @contextlib.contextmanager
-def watched_by(watcher: Watcher | None) -> Iterator[Any]:
+def watched_by(watcher: Watcher | None, continuations: Sequence[Continuation]) -> Iterator[Any]:
     """Yields the number by which the compiled loop can reach `watcher`."""
     if watcher is None:
         yield None
         return
+    watcher.begin(continuations)
     _watchers[number := next(_numbers)] = watcher
     try:
         yield np.int32(number)

@@ -6,7 +6,7 @@ dot is a module, with a weight and a bias.
 
 from typing import Literal, NamedTuple
 
-Task = Literal["masked LM", "sequence classifier", "causal LM"]
+Task = Literal["masked LM", "sequence classifier", "sentence encoder", "causal LM"]
 
 
 class Architecture(NamedTuple):
@@ -53,6 +53,7 @@ _BERT = Architecture(
             "head.bias": "cls.predictions.bias",
         },
         "sequence classifier": {"head.dense": "pooler.dense.", "head.output": "classifier."},
+        "sentence encoder": {},
     },
     copies={
         "cls.predictions.decoder.weight": "embeddings.word_embeddings.weight",
@@ -75,6 +76,7 @@ _ROBERTA = _BERT._replace(
             "head.dense": "classifier.dense.",
             "head.output": "classifier.out_proj.",
         },
+        "sentence encoder": {},
     },
     copies={
         "lm_head.decoder.weight": "embeddings.word_embeddings.weight",
@@ -103,6 +105,7 @@ _DISTILBERT = Architecture(
             "head.bias": "vocab_projector.bias",
         },
         "sequence classifier": {"head.dense": "pre_classifier.", "head.output": "classifier."},
+        "sentence encoder": {},
     },
     copies={"vocab_projector.weight": "embeddings.word_embeddings.weight"},
     unused=r"embeddings\.position_ids",

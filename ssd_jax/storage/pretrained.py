@@ -2,16 +2,17 @@
 
 import dataclasses
 import re
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 import numpy as np
 from flax import nnx
+from jaxtyping import Float
 
 from ssd_jax.config.rules import updated
 from ssd_jax.config.sections import ModelConfig
 from ssd_jax.data.tokenizer import Tokenizer, from_hub
-from ssd_jax.nn.text_models import CausalLM, MaskedLM, SequenceClassifier
+from ssd_jax.nn.text_models import CausalLM, MaskedLM, SentenceEncoder, SequenceClassifier
 from ssd_jax.nn.weights import Weights, weights_of, with_weights
 from ssd_jax.storage.architectures import ARCHITECTURES, Task, tensor_names
 from ssd_jax.storage.source import Source, Tensors
@@ -25,6 +26,15 @@ _ASSUMED = {
     "scale_attn_by_inverse_layer_idx": False,
 }
 
+_POOLINGS = {"mean": "mean", "mean_tokens": "mean", "cls": "cls", "cls_token": "cls"}
+
+
+class Head(NamedTuple):
+    """What a sequence classifier's outputs mean."""
+
+    labels: tuple[str, ...]
+    kind: Literal["softmax", "sigmoid", "regression"]  # with a sigmoid, labels are independent
+
 
 class Pretrained(NamedTuple):
     """A model from transformers' layout, converted to our config and our tensors' names."""
@@ -33,8 +43,8 @@ class Pretrained(NamedTuple):
     template: Any  # the network, with shapes in place of weights
     weights: Weights  # on the host
     tokenizer: Tokenizer
-    labels: tuple[str, ...]
-    independent_labels: bool  # each has a sigmoid of its own, in place of one softmax
+    head: Head
+    second_type: Float[np.ndarray, " width"]  # what a pair's second text adds to its embeddings
 
     def network(self) -> Any:
         return with_weights(self.template, jax.device_put(self.weights))
@@ -47,27 +57,60 @@ def read_model_config(source: Source, task: Task) -> ModelConfig:
 def read_pretrained(source: Source, task: Task, dtype: str = "float32") -> Pretrained:
     theirs = _their_config(source, task)
     config = dataclasses.replace(_model_config(source, theirs), dtype=dtype)
-    labels = range(theirs.num_labels)
-    pooling = ARCHITECTURES[theirs.model_type].pooling
+    head, size = _head(theirs), theirs.vocab_size
+    is_encoder = task == "sentence encoder"
+    pooling = _sentence_pooling(source) if is_encoder else ARCHITECTURES[theirs.model_type].pooling
 
     def build() -> nnx.Module:
         if task == "sequence classifier":
-            return SequenceClassifier(config, theirs.vocab_size, len(labels), pooling, nnx.Rngs(0))
-        return (MaskedLM if task == "masked LM" else CausalLM)(
-            config, theirs.vocab_size, nnx.Rngs(0)
-        )
+            return SequenceClassifier(config, size, len(head.labels), pooling, nnx.Rngs(0))
+        if is_encoder:
+            return SentenceEncoder(config, size, pooling, nnx.Rngs(0))
+        return (MaskedLM if task == "masked LM" else CausalLM)(config, size, nnx.Rngs(0))
 
     template = nnx.eval_shape(build)
-    weights = _convert(source, source.tensors(), theirs, task, weights_of(template))
+    tensors = source.tensors()
+    weights = _convert(source, tensors, theirs, task, weights_of(template))
     tokenizer = from_hub(source.name)
     if tokenizer.vocab_size > theirs.vocab_size:
         raise InputError(
             f"The tokenizer of {source} has {tokenizer.vocab_size} tokens, "
             f"and its weights have only {theirs.vocab_size}."
         )
-    independent = len(labels) == 1 or theirs.problem_type == "multi_label_classification"
-    names = tuple(str(theirs.id2label.get(index, index)) for index in labels)
-    return Pretrained(config, template, weights, tokenizer, names, independent)
+    return Pretrained(config, template, weights, tokenizer, head, _second_type(tensors, config))
+
+
+def _head(theirs: Any) -> Head:
+    """Reads `problem_type` as transformers' loss does, for which one output is a regression."""
+    labels = tuple(str(theirs.id2label.get(index, index)) for index in range(theirs.num_labels))
+    if theirs.problem_type == "multi_label_classification":
+        return Head(labels, "sigmoid")
+    is_regression = theirs.problem_type == "regression" or len(labels) == 1
+    return Head(labels, "regression" if is_regression else "softmax")
+
+
+def _second_type(tensors: Tensors, config: ModelConfig) -> Float[np.ndarray, " width"]:
+    """The second token type's embedding less the first's. Only BERT has a second."""
+    for name, types in tensors.items():
+        if name.endswith("token_type_embeddings.weight") and len(types) > 1:
+            return types[1].astype(np.float32) - types[0].astype(np.float32)
+    return np.zeros(config.width, np.float32)
+
+
+def _sentence_pooling(source: Source) -> str:
+    """How a model in the layout of sentence-transformers makes one vector of its hidden states."""
+    if not source.find("modules.json"):
+        raise InputError(f"{source} has no modules.json, so it is no sentence-transformers model.")
+    with explained(f"The modules.json of {source} is damaged"):
+        paths = {x["type"].split(".")[-1]: x["path"] for x in source.json("modules.json")}
+        if others := sorted(paths.keys() - {"Transformer", "Pooling", "Normalize"}):
+            raise InputError(f"{source} has a {others[0]} module, which is not supported.")
+        values = source.json(f"{paths['Pooling']}/config.json")
+        flags = [name for name, x in values.items() if name.startswith("pooling_mode_") and x]
+        named = values.get("pooling_mode") or " and ".join(flags).replace("pooling_mode_", "")
+    if str(named) not in _POOLINGS:
+        raise InputError(f"{source} pools by {named}. Only the mean and cls are supported.")
+    return _POOLINGS[named]
 
 
 def _their_config(source: Source, task: Task) -> Any:

@@ -64,6 +64,10 @@ class Source:
     def config(self) -> dict[str, Any]:
         return _read_json(self.need("config.json"))
 
+    def json(self, file: str) -> Any:
+        with explained(f"{(path := self.need(file))} is damaged", "Copy the model again."):
+            return json.loads(path.read_text(encoding="utf-8-sig"))
+
     def card(self) -> bytes:
         return path.read_bytes() if (path := self.find("README.md")) else b""
 

@@ -20,6 +20,7 @@ from ssd_jax.families.embedding.objective import EmbeddingObjective
 from ssd_jax.families.embedding.process import EmbeddingProcess
 from ssd_jax.families.embedding.sampler import EmbeddingSampler
 from ssd_jax.families.transitions import custom_transition
+from ssd_jax.guidance.gradient import first_states
 from ssd_jax.nn.weights import Weights
 from ssd_jax.protocols import (
     AnySampler,
@@ -156,7 +157,7 @@ class EmbeddingFamily(BaseFamily):
         if not (guides := [each for each in request.guides if each.steers]):
             return []
         guidance = LatentGuidance.create(guides, model.network.embeddings, request.settings)
-        return [(guidance, tuple(each.targets for each in guides))]
+        return [(guidance, first_states(guides, len(request.prompts)))]
 
     def process(self, model: Model) -> Process:
         return EmbeddingProcess(model.network, model.config.sample.placement)

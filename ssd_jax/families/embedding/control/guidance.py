@@ -11,7 +11,7 @@ from jaxtyping import Array, Float, Int
 from ssd_jax.config.sections import SampleConfig
 from ssd_jax.families.embedding.network import Embeddings
 from ssd_jax.families.embedding.sampler import LatentPrediction
-from ssd_jax.guidance.gradient import GradientGuidance
+from ssd_jax.guidance.gradient import GradientGuidance, GuideState
 from ssd_jax.guidance.guide import Draft, GuideSpec
 from ssd_jax.protocols import Step
 from ssd_jax.utils.errors import InputError
@@ -74,11 +74,18 @@ class LatentGuidance(GradientGuidance):
             guides.append(guide.replace(active=active))
         return cls(tuple(guides), embeddings, Adagrad.create(settings))
 
-    def __call__(self, prediction: LatentPrediction, step: Step, state: Any) -> LatentPrediction:
+    def __call__(
+        self, prediction: LatentPrediction, step: Step, states: tuple[GuideState, ...]
+    ) -> tuple[LatentPrediction, tuple[GuideState, ...]]:
         is_due = jnp.array([guide.active for guide in self.guides])[:, step.number].any()
         move = functools.partial(self._move_row, step.number, prediction.time, prediction.deviation)
-        rows = prediction.x_s, prediction.mean, step.context.tokens, state
-        return prediction._replace(x_s=jax.lax.cond(is_due, jax.vmap(move), lambda *x: x[0], *rows))
+        targets = tuple(state.target for state in states)
+        rows = prediction.x_s, prediction.mean, step.context.tokens, targets
+        x_s = jax.lax.cond(is_due, jax.vmap(move), lambda *x: x[0], *rows)
+        # The guides share one gradient here, so it shows only whether any of them has one.
+        has_moved = (x_s != prediction.x_s).any(axis=(1, 2))
+        after = (state._replace(has_gradient=state.has_gradient | has_moved) for state in states)
+        return prediction._replace(x_s=x_s), tuple(after)
 
     def _move_row(
         self,

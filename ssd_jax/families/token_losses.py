@@ -1,5 +1,6 @@
 """Each token's next-token loss, for rows of any length, in a few compiled shapes."""
 
+import functools
 import os
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
@@ -11,6 +12,7 @@ from jaxtyping import Array, Float, Int
 
 from ssd_jax.data.tokenizer import Tokenizer
 from ssd_jax.nn.padding import padded_batches
+from ssd_jax.nn.windows import context_start
 from ssd_jax.protocols import NextTokenModel
 
 _HEAD_ROWS = 128  # hidden states that get their logits at once
@@ -42,12 +44,43 @@ def encode_after_prompts(
         yield row, len(os.path.commonprefix([alone, row]))  # type: ignore[type-var]
 
 
+def strided_windows(row: int, first: int, length: int, window: int) -> Iterator[Window]:
+    """Scores a row from index `first` on, with the contexts that verified sampling has."""
+    while first < length:
+        start = context_start(first, window)
+        yield Window(row, start, first, stop := min(start + window, length))
+        first = stop
+
+
+def losses_after(
+    network: NextTokenModel,
+    contexts: Sequence[Sequence[int]],
+    texts: Sequence[Sequence[int]],
+    window: int,
+    less_entropy: bool = False,
+) -> list[Float[np.ndarray, " _tokens"]]:
+    """Each text's token losses. With `less_entropy`, less the loss that the network expected."""
+    rows = [[*context, *text] for context, text in zip(contexts, texts, strict=True)]
+    windows = [
+        each
+        for index, row in enumerate(rows)
+        for each in strided_windows(index, len(contexts[index]), len(row), window)
+    ]
+    found = [np.zeros(len(row)) for row in rows]
+    for (row, _, first, stop), losses, _ in score_windows(
+        network, rows, windows, window, less_entropy=less_entropy
+    ):
+        found[row][first:stop] = losses
+    return [each[len(context) :] for each, context in zip(found, contexts, strict=True)]
+
+
 def score_windows(
     network: NextTokenModel,
     rows: Sequence[Sequence[int]],
     windows: Sequence[Window],
     longest: int,
-    advance: Callable[[float], None],
+    advance: Callable[[float], None] = lambda share: None,
+    less_entropy: bool = False,
 ) -> Iterator[ScoredWindow]:
     """Scores the windows, grouped by length. `advance` gets each batch's share of the work."""
     pieces = [rows[each.row][each.start : each.stop] for each in windows]
@@ -60,7 +93,7 @@ def score_windows(
             for column in range(first, stop)
         ]
         counts = np.cumsum([each.stop - each.first_scored for each in batch])
-        losses = np.split(_losses_at(network, hidden, tokens, places), counts[:-1])
+        losses = np.split(_losses_at(network, hidden, tokens, places, less_entropy), counts[:-1])
         yield from map(ScoredWindow, batch, losses, hidden)
         advance(len(indices) / len(windows))
 
@@ -70,12 +103,13 @@ def _losses_at(
     hidden: Float[np.ndarray, "batch length width"],
     tokens: Int[np.ndarray, "batch length"],
     places: Sequence[tuple[int, int]],
+    less_entropy: bool,
 ) -> Float[np.ndarray, " places"]:
     """The losses at `places` only, since the output head is a third of GPT-2's cost."""
     filled = [*places, *list(places[:1]) * (-len(places) % _HEAD_ROWS)]
     chunks = np.array(filled).reshape(-1, _HEAD_ROWS, 2).transpose(0, 2, 1)
     losses = [
-        _losses(network, hidden[rows, columns - 1], tokens[rows, columns])
+        _losses(network, hidden[rows, columns - 1], tokens[rows, columns], less_entropy)
         for rows, columns in chunks
     ]
     return np.concatenate(losses, dtype=float)[: len(places)]
@@ -88,8 +122,15 @@ def _hidden(
     return jax.vmap(network.encode_causally)(tokens)[0]
 
 
-@jax.jit
+@functools.partial(jax.jit, static_argnums=3)
 def _losses(
-    network: NextTokenModel, hidden: Float[Array, "n width"], targets: Int[Array, " n"]
+    network: NextTokenModel,
+    hidden: Float[Array, "n width"],
+    targets: Int[Array, " n"],
+    less_entropy: bool,
 ) -> Float[Array, " n"]:
-    return optax.softmax_cross_entropy_with_integer_labels(network.logits(hidden), targets)
+    logits = network.logits(hidden)
+    losses = optax.softmax_cross_entropy_with_integer_labels(logits, targets)
+    if less_entropy:
+        losses -= optax.softmax_cross_entropy(logits, jax.nn.softmax(logits))
+    return losses

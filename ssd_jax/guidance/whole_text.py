@@ -1,0 +1,65 @@
+"""Guides as scores of finished texts. A guide of the user's own reads a text as one block."""
+
+import functools
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from ssd_jax.data.tokenizer import Tokenizer
+from ssd_jax.guidance.guide import BoundGuide, Draft, GuideSpec
+from ssd_jax.nn.padding import bucket
+
+_SHORTEST_BLOCK = 16
+
+
+def _draft(guide: BoundGuide, probs: Float[Array, "block vocab"], start: Array, target) -> Draft:
+    return Draft(probs, start[None], jnp.int32(1), jnp.float32(0), guide.params, target)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _value(
+    size: int, guide: BoundGuide, tokens: Int[Array, " block"], start: Array, target
+) -> Array:
+    return guide.value(_draft(guide, jax.nn.one_hot(tokens, size), start, target))
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _gradient(
+    size: int, guide: BoundGuide, tokens: Int[Array, " block"], start: Array, target
+) -> Array:
+    return jax.grad(lambda x: guide.value(_draft(guide, x, start, target)))(
+        jax.nn.one_hot(tokens, size)
+    )
+
+
+class WholeTextScore:
+    """The sum of the guides' scores for the prompt at `index`. A goal counts only until it is met."""
+
+    def __init__(self, specs: Sequence[GuideSpec], tokenizer: Tokenizer, index: int) -> None:
+        self._specs, self._tokenizer, self._index = specs, tokenizer, index
+        self.met_at = sum(x.text_scorer.met_at if x.text_scorer else np.inf for x in specs)
+
+    def __call__(self, texts: Sequence[str]) -> Float[np.ndarray, " texts"]:
+        total = np.zeros(len(texts))
+        for spec in self._specs:
+            if scorer := spec.text_scorer:
+                total += np.minimum(scorer.score_texts(texts).astype(float), scorer.met_at)
+            else:
+                total += [float(_value(*self._arguments(spec, text))) for text in texts]
+        return total
+
+    def gradient(self, text: str) -> Float[np.ndarray, "block vocab"]:
+        """The gradient at each token's one-hot vector. End tokens fill out the block."""
+        return np.sum([_gradient(*self._arguments(spec, text)) for spec in self._specs], axis=0)
+
+    def _arguments(self, spec: GuideSpec, text: str) -> tuple:
+        tokenizer, guide = self._tokenizer, spec.bind(steps=1)
+        tokens = tokenizer.encode(text)
+        tokens += [tokenizer.end_id] * (max(bucket(len(tokens)), _SHORTEST_BLOCK) - len(tokens))
+        if spec.text_scorer:
+            guide = guide.replace(params=spec.text_scorer.params_for(tokenizer, len(tokens)))
+        target = None if spec.targets is None else spec.targets[self._index]
+        return tokenizer.vocab_size, guide, np.array(tokens), np.int32(tokenizer.start_id), target

@@ -1,0 +1,191 @@
+"""Changes as few words of a text as it takes to satisfy guides.
+
+Each round finds the words that count most against the guides, has the model write others in their
+place under the guides' gradient, and keeps the replacement that best joins score with fluency.
+"""
+
+import difflib
+import math
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from jaxtyping import Array, Float
+
+from ssd_jax.config.rules import between, check_value
+from ssd_jax.families.token_losses import losses_after
+from ssd_jax.guidance.guide import Draft, Guide
+from ssd_jax.guidance.whole_text import WholeTextScore
+from ssd_jax.protocols import GenerationRequest, Model, Sample
+from ssd_jax.sampling.checks import next_token_head
+from ssd_jax.sampling.pipeline import assemble, samples_of
+from ssd_jax.sampling.request import check_request
+from ssd_jax.utils.errors import InputError
+
+DEFAULT_AMOUNT = 0.5
+_MAX_CHARACTERS = 20_000
+_WORD = re.compile(r"\s*(?:\w+(?:['’-]\w+)*|\S)")  # or a mark, with the white space before it
+_SENTENCE_END = re.compile(r"[.!?。！？]$")
+_LONGEST_SENTENCE = 40  # in words and marks; a longer one is edited in parts
+_LONGEST_SPAN = 3  # words that one round may remove, or put in
+K = dict(places=2, draws=16, finalists=24, worth=16.0, cost=1.5)
+
+Words = tuple[str, ...]
+
+
+def check_edit(
+    model: Model, texts: str | Sequence[str], guides: Sequence[Guide], amount: float, **others: Any
+) -> tuple[GenerationRequest, float]:
+    """Checks `edit`'s arguments. The request's prompts are the texts."""
+    if not model.family.continues_text:
+        raise InputError(
+            f"A model of the family {model.family.name} can't edit. To rewrite a part of a text, "
+            "give it a template with a gap there."
+        )
+    request = check_request(model, texts, guides=guides, **others)
+    if not request.guides:
+        raise InputError("Editing needs a guide, such as a classifier with a label.")
+    if any(not x.is_automatic or (x.during, x.every) != ((0, 1), 1) for x in request.guides):
+        raise InputError("Editing takes an amount, and no guide's strength, weight or steps.")
+    if any(len(text) > _MAX_CHARACTERS for text in request.prompts):
+        raise InputError(f"A text to edit can have at most {_MAX_CHARACTERS:,} characters.")
+    return request, check_value("amount", amount, float, between(0, 1))
+
+
+def edits_of(
+    model: Model, request: GenerationRequest, amount: float, skip: int = 0
+) -> Iterator[Sample]:
+    """Yields `num_samples` edits of each of the request's prompts, past `skip`."""
+    for number in range(skip, len(request.prompts) * request.num_samples):
+        index, sample = divmod(number, request.num_samples)
+        editor = _Editor(model, request, index, sample)
+        text = editor.edit(request.prompts[index], amount)
+        yield Sample("", text, model.tokenizer.encode(text), True, 0, editor.calls)
+
+
+def changed_words(before: Words, after: Words) -> int:
+    """The words and marks that were removed, or those that were added, if they are more."""
+    plain = ([word.strip() for word in each] for each in (before, after))
+    blocks = difflib.SequenceMatcher(None, *plain, autojunk=False).get_matching_blocks()
+    return max(len(before), len(after)) - sum(block.size for block in blocks)
+
+
+def _sentences(text: str) -> list[Words]:
+    sentences: list[list[str]] = [[]]
+    for word in _WORD.findall(text):
+        last = sentences[-1]
+        has_ended = last and _SENTENCE_END.search(last[-1]) and word[0].isspace()
+        if has_ended or len(last) == _LONGEST_SENTENCE:
+            sentences.append([])
+        sentences[-1].append(word)
+    return [tuple(each) for each in sentences if each]
+
+
+def _joined(words: Sequence[str]) -> str:
+    return "".join(words).strip()
+
+
+def _spliced(words: Words, start: int, stop: int, new: Words) -> Words:
+    """Replaces words[start:stop], keeping the sentence's opening white space and capital."""
+    result = [*words[:start], *new, *words[stop:]]
+    if start == 0 and result:
+        if new and stop == 0 and not words[0][0].isspace():
+            result[len(new)] = " " + words[0]
+        old, first = words[0].lstrip(), result[0].lstrip()
+        first = first[0].upper() + first[1:] if old[0].isupper() else first
+        result[0] = words[0].removesuffix(old) + first
+    return tuple(result)
+
+
+def _linear_score(draft: Draft) -> Float[Array, ""]:
+    return (draft.probs @ draft.target).sum()
+
+
+class _Editor:
+    def __init__(self, model: Model, request: GenerationRequest, index: int, sample: int) -> None:
+        self._model, self._request, self.calls = model, request, 0
+        self._score = WholeTextScore(request.guides, model.tokenizer, index)
+        self._rng = np.random.default_rng([request.seed, index, sample])
+
+    def edit(self, text: str, amount: float) -> str:
+        """Edits the sentences, from the worst, until the whole text meets the guides."""
+        sentences = _sentences(text)
+        words = sum(word[-1].isalnum() for each in sentences for word in each)
+        allowed = max(math.floor(amount * words), amount > 0)
+        for index in np.argsort(self._score([_joined(x) for x in sentences]), kind="stable"):
+            whole = _joined([word for each in sentences for word in each])
+            if not allowed or self._score([whole])[0] >= self._score.met_at:
+                break
+            before = sentences[index]
+            while better := self._improved(sentences[index], before, allowed):
+                sentences[index] = better
+            allowed -= changed_words(before, sentences[index])
+        return "".join(word for each in sentences for word in each) + text[len(text.rstrip()) :]
+
+    def _improved(self, words: Words, original: Words, allowed: int) -> Words | None:
+        """The sentence after one more replacement, or None if it needs none or none helps."""
+        (score,) = self._score([_joined(words)])
+        spent = changed_words(original, words)
+        if score >= self._score.met_at or spent >= allowed:
+            return None
+        changes = {x: changed_words(original, x) for x in self._candidates(words)}
+        candidates = [x for x, changed in changes.items() if x and spent < changed <= allowed]
+        if not candidates:
+            return None
+        merits = self._fluencies(candidates) - K["cost"] * np.array(
+            [changes[x] for x in candidates]
+        )
+        finalists = np.argsort(-merits, kind="stable")[: K["finalists"]]
+        gains = self._score([_joined(candidates[n]) for n in finalists]) - score
+        if not gains.max() > 0:
+            return None
+        merits = np.where(gains > 0, merits[finalists] + K["worth"] * gains / gains.max(), -np.inf)
+        return candidates[finalists[merits.argmax()]]
+
+    def _candidates(self, words: Words) -> Iterator[Words]:
+        """Rewrites the text round each of the words without which it would score best."""
+        without = self._score([_joined(words[:n] + words[n + 1 :]) for n in range(len(words))])
+        without[[not word[-1].isalnum() for word in words]] = -np.inf
+        worst = np.argsort(-without, kind="stable")[: K["places"]].tolist()
+        spans = sorted({(max(n - back, 0), n) for n in worst for back in (0, 1)})
+        for (start, last), written in zip(spans, self._continuations(words, spans), strict=True):
+            fills = dict.fromkeys(x[:size] for x in written for size in range(_LONGEST_SPAN + 1))
+            for stop in range(last, min(start + _LONGEST_SPAN, len(words)) + 1):
+                yield from (_spliced(words, start, stop, new) for new in fills)
+
+    def _continuations(self, words: Words, spans: list[tuple[int, int]]) -> list[list[Words]]:
+        """What the model writes from the start of each span, guided as the span's last word is."""
+        model, tokenizer = self._model, self._model.tokenizer
+        prompts = [_joined(words[:start]) for start, _ in spans]
+        gradient = self._score.gradient(_joined(words))
+        places = [len(tokenizer.encode(_joined(words[:last]))) for _, last in spans]
+        guide = Guide(_linear_score, targets=gradient[np.minimum(places, len(gradient) - 1)])
+        settings = {name: getattr(self._request.settings, name) for name in self._request.chosen}
+        request = check_request(
+            model,
+            prompts,
+            guides=[guide],
+            num_samples=K["draws"],
+            max_new_tokens=8,
+            attempts=1,
+            seed=int(self._rng.integers(2**32)),
+            batch_size=self._request.batch_size,
+            **settings,
+        )
+        written: list[list[Words]] = [[] for _ in spans]
+        for number, sample in enumerate(samples_of(assemble(model, request))):
+            self.calls += sample.network_calls
+            new = _WORD.findall(sample.text.split("\n")[0])
+            written[number // K["draws"]].append(tuple(new if sample.ended else new[:-1]))
+        return written
+
+    def _fluencies(self, candidates: Sequence[Words]) -> Float[np.ndarray, " candidates"]:
+        model = self._model
+        if (head := next_token_head(model)) is None:
+            return np.zeros(len(candidates))
+        texts = model.tokenizer.encode([_joined(each) for each in candidates])
+        start, end = model.tokenizer.start_id, model.tokenizer.end_id
+        rows = [[*text, end] for text in texts]
+        losses = losses_after(head, [[start]] * len(rows), rows, model.config.model.max_length)
+        return -np.array([each.sum() for each in losses])
