@@ -246,8 +246,8 @@ class LanguageModel:
         Returns:
             `num_samples` samples for each text, in order. Each one's `text` is the whole edit.
         """
-        checked = check_edit(self._model, texts, guides, amount, num_samples=num_samples, seed=seed)
-        return list(edits_of(self._model, *checked))
+        arguments = {"guides": guides, "num_samples": num_samples, "seed": seed}
+        return list(edits_of(self._model, check_edit(self._model, texts, amount, **arguments)))
 
     def denoise(
         self,

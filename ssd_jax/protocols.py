@@ -228,6 +228,7 @@ class GenerationRequest:
     particles: int = 1  # for each candidate
     resample_every: int | None = None  # in tokens
     attempts: int = 1  # the most times that a candidate is drawn, until it passes its checks
+    edit_amount: float | None = None  # set if the prompts are texts to edit
 
 
 @dataclasses.dataclass(frozen=True)

@@ -22,6 +22,7 @@ _ARGUMENTS = (
     *SAMPLE_SETTINGS,
     *("require", "ban", "length", "template", "control"),
     *("num_samples", "best_of", "rank_by", "seed", "batch_size"),
+    *("particles", "resample_every", "attempts"),
 )
 
 
@@ -58,6 +59,11 @@ def _parser() -> common.Parser:
         action="extend",
         help="for a Diffusion-LM: files of targets, or one target, as in food=Japanese length=20",
     )
+    source.add_argument(
+        "--edit", action="append", metavar="TEXT", help="change this text to suit the guides"
+    )
+    source.add_argument("--edits", type=Path, help="a file of texts to edit, as for --prompts")
+    add("--amount", type=float, help="the share of words that an edit may change (default: 0.5)")
     add("--control", help=f"the parts of each target to apply, from {','.join(CONTROLS)}")
     add("--watch", action="store_true", help="redraw each block in the terminal as it is denoised")
     add("--output", type=_local_file, help="a .jsonl file to write; a stopped job resumes")
@@ -89,27 +95,36 @@ def main(argv: Sequence[str] | None = None) -> None:
         raise ssd_jax.InputError("--interactive can't be used with --output or several processes.")
     if args.watch and not sys.stderr.isatty():
         raise ssd_jax.InputError("--watch draws on standard error, which is not a terminal here.")
+    is_edit = bool(args.edit or args.edits)
+    if args.amount is not None and not is_edit:
+        raise ssd_jax.InputError("--amount is for --edit and --edits.")
+    if args.watch and is_edit:
+        raise ssd_jax.InputError("An edit can't be watched.")
     targets = None
     if args.targets:
         targets = from_arguments(args.targets, check_controls(args.control))
         records = [Record("", target.other_fields) for target in targets]
-    elif args.prompts:
-        records = read_prompts(args.prompts)
+    elif args.prompts or args.edits:
+        records = read_prompts(args.prompts or args.edits)
     else:
-        records = [Record(text, {}) for text in args.prompt or [""]]
+        records = [Record(text, {}) for text in args.prompt or args.edit or [""]]
     prints = process_flags.join(args)
     from ssd_jax import parallel  # after --help, since they import JAX
     from ssd_jax.api import model_of
     from ssd_jax.cli import sample_job
+    from ssd_jax.sampling.editing import check_edit
     from ssd_jax.sampling.request import check_request
 
     with parallel.failing_together():
         output = Output(args.output, args.overwrite) if args.output and prints else None
-    guides, classifiers = steering_flags.guides(args), steering_flags.latent_classifiers(args)
+    guides, rewards = steering_flags.guides_and_rewards(args)
+    classifiers = steering_flags.latent_classifiers(args)
     model = model_of(ssd_jax.load(args.model, dtype=args.dtype))
     arguments = {name: getattr(args, name) for name in _ARGUMENTS}
-    arguments |= {"guides": guides, "classifiers": classifiers, "targets": targets}
-    request_for: Callable[..., Any] = functools.partial(check_request, model, **arguments)
+    arguments |= {"guides": guides, "rewards": rewards}
+    arguments |= {"classifiers": classifiers, "targets": targets}
+    check = functools.partial(check_edit, amount=args.amount) if is_edit else check_request
+    request_for: Callable[..., Any] = functools.partial(check, model, **arguments)
 
     if args.interactive:
         sample_job.converse(model, request_for, args.watch)

@@ -16,6 +16,7 @@ from ssd_jax.data.split import Fingerprint
 from ssd_jax.nn.weights import weights_of
 from ssd_jax.protocols import GenerationRequest, Model, Sample
 from ssd_jax.sampling import fingerprints
+from ssd_jax.sampling.editing import edits_of
 from ssd_jax.sampling.pipeline import as_row, assemble, samples_of
 from ssd_jax.storage.stored import checksum
 from ssd_jax.utils.errors import InputError
@@ -24,7 +25,17 @@ from ssd_jax.utils.text import printable
 
 # The model and the prompts count by their content, and the rest change no row.
 _NOT_OF_THE_JOB = (
-    *("model", "prompt", "prompts", "targets", "output", "overwrite", "batch_size", "watch"),
+    *(
+        "model",
+        "prompt",
+        "prompts",
+        "edits",
+        "targets",
+        "output",
+        "overwrite",
+        "batch_size",
+        "watch",
+    ),
     *("distributed", "coordinator", "num_processes", "process_id"),
 )
 
@@ -33,6 +44,9 @@ def samples(
     model: Model, request: GenerationRequest, watch: bool, skip: int = 0
 ) -> Iterator[Sample]:
     """With `watch`, it takes one sample at a time, and draws each step in the terminal."""
+    if request.edit_amount is not None:
+        yield from edits_of(model, request, skip)
+        return
     if not watch:
         yield from samples_of(assemble(model, request), skip)
         return
@@ -84,7 +98,9 @@ def write(
         task = bar.add_task("", total=total, completed=done)
         for number, sample in enumerate(samples(model, request, args.watch, done), start=done):
             if output:
-                output.write(_row(sample, records[number // args.num_samples].other_fields))
+                record = records[number // args.num_samples]
+                original = {} if request.edit_amount is None else {"original": record.text}
+                output.write(_row(as_row(sample) | original, record.other_fields))
             bar.advance(task)
 
 
@@ -98,13 +114,14 @@ def _job(
         **{f"--{name}": x for name, x in vars(args).items() if name not in _NOT_OF_THE_JOB},
         **(fingerprints.targets(request) if args.targets else {}),
         CLASSIFIERS: fingerprints.classifiers(request) or None,
+        "set of rewards": fingerprints.rewards(request) or None,
+        "amount of editing": request.edit_amount,
         "version of your own code": fingerprints.own_code(model, request) or None,
     }
 
 
-def _row(sample: Sample, carried: dict[str, Any]) -> dict[str, Any]:
+def _row(row: dict[str, Any], carried: dict[str, Any]) -> dict[str, Any]:
     """A sample's fields, then its input row's. A name that is taken gets input_ before it."""
-    row = as_row(sample)
     for name, value in carried.items():
         key = name
         while key in row or (key != name and key in carried):

@@ -1,4 +1,4 @@
-"""The sampling command's flags for guides, lexical constraints and ranking."""
+"""The sampling command's flags for guides, rewards, lexical constraints and ranking."""
 
 import argparse
 import functools
@@ -6,35 +6,58 @@ from collections.abc import Callable
 from typing import Any
 
 import ssd_jax
+from ssd_jax.config.files import import_file
 from ssd_jax.utils.errors import InputError
+
+_MODELS = {"classifier", "embedder"}  # each of these flags begins a guide
+_AIMS = {"classifier": ("label", "avoid_label"), "embedder": ("close_to", "far_from")}
+_OF_GRADIENTS = {"strength", "weight", "during", "every", "context"}
 
 
 class _ToGuide(argparse.Action):
-    """Sets an option of the latest guide. A second --classifier begins the next one."""
+    """Sets an option of the latest guide. A second model's flag begins the next one."""
 
     def __call__(self, parser: Any, args: Any, value: Any, flag: str | None = None) -> None:
-        if not args.guides or (self.dest == "classifier" and "classifier" in args.guides[-1]):
+        if not args.guides or (self.dest in _MODELS and _MODELS & args.guides[-1].keys()):
             args.guides = [*args.guides, {}]
         if self.dest in args.guides[-1]:
             raise InputError(f"{flag} is given twice. Begin each guide with its own --classifier.")
-        args.guides[-1][self.dest] = False if self.nargs == 0 else value
+        args.guides[-1][self.dest] = self.const if self.nargs == 0 else value
 
 
 def _words(text: str) -> list[str]:
     return [word for word in text.split(",") if word.strip()] or [text]
 
 
+def add_reward_flag(add: Callable[..., object]) -> None:
+    add(
+        "--reward",
+        action="append",
+        metavar="FILE.py:FUNCTION",
+        help="a function from a list of texts to a number for each; may be repeated",
+    )
+
+
 def add_to(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(guides=[])
-    group = parser.add_argument_group("guides (repeat --classifier, each with its flags after it)")
+    group = parser.add_argument_group(
+        "guides (repeat --classifier or --embedder, each with its flags after it)"
+    )
     add: Callable[..., object] = functools.partial(group.add_argument, action=_ToGuide)
     add(
         "--classifier",
         help="Hub id or folder of a RoBERTa, BERT or DistilBERT classifier. "
         "With --targets and no label, a classifier of a Diffusion-LM's latents",
     )
-    add("--label", help="steer toward this label: its name or its index")
+    add("--label", help="steer toward this label: its name, its index or an NLI model's sentence")
     add("--avoid_label", metavar="LABEL", help="steer away from this label")
+    for place, order in (("before", "first"), ("after", "second")):
+        meaning = f"for a classifier of pairs: the text that it reads {order}"
+        add(f"--pair_{place}", dest=place, metavar="TEXT", help=meaning)
+    add("--embedder", help="Hub id or folder of a sentence-transformers model")
+    add("--close_to", metavar="TEXT", help="steer toward this text's meaning")
+    add("--far_from", metavar="TEXT", help="steer away from this text's meaning")
+    add("--as_reward", nargs=0, const=True, help="steer by particles, with no gradient")
     add(
         "--guidance_strength",
         dest="strength",
@@ -53,13 +76,14 @@ def add_to(parser: argparse.ArgumentParser) -> None:
         type=float,
         nargs=2,
         metavar=("START", "STOP"),
-        help="the fraction of each block's steps to guide (default: 0 1)",
+        help="the fraction of each block's steps to guide, each with a new gradient",
     )
-    add("--guidance_every", dest="every", type=int, help="guide only every Nth step (default: 1)")
+    add("--guidance_every", dest="every", type=int, help="guide only every Nth of those steps")
     add(
         "--guidance_block_only",
         dest="context",
         nargs=0,
+        const=False,
         help="show the classifier only the block, and not its context",
     )
 
@@ -70,18 +94,27 @@ def add_to(parser: argparse.ArgumentParser) -> None:
     add("--length", type=int, nargs=2, metavar=("MIN", "MAX"), help="end after MIN to MAX tokens")
     add("--template", help='the whole text, with gaps: "The ___ is near the river."')
 
-    add = parser.add_argument_group("ranking").add_argument
+    add = parser.add_argument_group("rewards, checks and ranking").add_argument
+    add_reward_flag(add)
+    add("--particles", type=int, help="candidates that the rewards resample (default: 16 with one)")
+    add("--resample_every", type=int, metavar="TOKENS", help="in whole blocks (default: 4)")
+    add(
+        "--attempts",
+        type=int,
+        help="the most times to draw a steered sample, until it has its labels and is fluent",
+    )
     add("--best_of", type=int, default=1, help="keep the best of this many candidates (default: 1)")
     add(
         "--rank_by",
-        help="how to rank candidates: classifier (the default when there is one), "
+        help="how to rank candidates: reward or classifier (the defaults when there is one), "
         "or mbr (minimum Bayes risk)",
     )
 
 
 def _reads_latents(args: argparse.Namespace, options: dict[str, Any]) -> bool:
     """Whether one --classifier is a Diffusion-LM's: there are targets, and it has no label."""
-    return bool(args.targets) and not options.keys() & {"label", "avoid_label"}
+    is_of_text = options.keys() & {"label", "avoid_label", "embedder", "as_reward"}
+    return bool(args.targets) and "classifier" in options and not is_of_text
 
 
 def latent_classifiers(args: argparse.Namespace) -> list["ssd_jax.LatentClassifier"]:
@@ -96,20 +129,51 @@ def latent_classifiers(args: argparse.Namespace) -> list["ssd_jax.LatentClassifi
     return built
 
 
-def guides(args: argparse.Namespace) -> list["ssd_jax.Guide"]:
+def _check(options: dict[str, Any]) -> None:
+    given = options.keys()
+    if "embedder" in given:
+        if given & {*_AIMS["classifier"], "before", "after", "context"}:
+            raise InputError("A label, a pair and --guidance_block_only are for a --classifier.")
+        if len(given & set(_AIMS["embedder"])) != 1:
+            raise InputError("Give an embedder --close_to or --far_from. For both, repeat it.")
+    elif given & set(_AIMS["embedder"]):
+        raise InputError("--close_to and --far_from need an --embedder.")
+    elif "classifier" not in given:
+        raise InputError("--label and the --guidance flags need a --classifier.")
+    elif given >= set(_AIMS["classifier"]):
+        raise InputError("Give a classifier --label or --avoid_label. For both, repeat it.")
+    if "as_reward" in given and given & _OF_GRADIENTS:
+        raise InputError("The --guidance flags set a gradient, and --as_reward takes none.")
+
+
+def guides_and_rewards(args: argparse.Namespace) -> tuple[list["ssd_jax.Guide"], list[Any]]:
     for options in args.guides:
-        if "classifier" not in options:
-            raise InputError("--label and the --guidance flags need a --classifier.")
-        if "label" in options and "avoid_label" in options:
-            raise InputError("Give a classifier --label or --avoid_label. For both, repeat it.")
-    loaded: dict[str, ssd_jax.Classifier] = {}
-    built = []
+        _check(options)
+    guides: list[ssd_jax.Guide] = []
+    rewards = reward_functions(args.reward)
+    loaded: dict[tuple[str, str], Any] = {}
     for options in (dict(each) for each in args.guides if not _reads_latents(args, each)):
-        if (name := options.pop("classifier")) not in loaded:
-            loaded[name] = ssd_jax.Classifier(name, dtype=args.dtype or "float32")
-        away = "avoid_label" in options
-        label = options.pop("avoid_label" if away else "label", None)
-        if label is None:
-            raise InputError(f"{name} needs a --label: one of {', '.join(loaded[name].labels)}.")
-        built.append(loaded[name].guide(label, away=away, **options))
-    return built
+        (kind,) = _MODELS & options.keys()
+        if (key := (kind, options.pop(kind))) not in loaded:
+            opener = ssd_jax.Classifier if kind == "classifier" else ssd_jax.Embedder
+            loaded[key] = opener(key[1], dtype=args.dtype or "float32")
+        model, (toward, away) = loaded[key], _AIMS[kind]
+        is_away = away in options
+        aim = options.pop(away if is_away else toward, None)
+        if aim is None and len(model.labels) > 1:
+            raise InputError(f"{key[1]} needs a --label: one of {', '.join(model.labels)}.")
+        chosen = rewards if options.pop("as_reward", False) else guides
+        chosen.append(model.guide(aim, away=is_away, **options))
+    return guides, rewards
+
+
+def reward_functions(names: list[str] | None) -> list[Any]:
+    """Runs each file once, and finds the functions that `--reward` names."""
+    functions, run = [], functools.cache(import_file)
+    for file, _, name in (each.rpartition(":") for each in names or []):
+        if not file or not name.isidentifier():
+            raise InputError("--reward takes a file and a function in it, as in mine.py:score.")
+        if name not in run(file):
+            raise InputError(f"{file} has no function {name}.")
+        functions.append(run(file)[name])
+    return functions

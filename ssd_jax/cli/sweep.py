@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import ssd_jax
-from ssd_jax.cli import common, scoring_flags
+from ssd_jax.cli import common, scoring_flags, steering_flags
 from ssd_jax.config.rules import parse_value, updated
 from ssd_jax.config.sections import SAMPLE_SETTINGS
 from ssd_jax.data.files import Record
@@ -28,7 +28,8 @@ log = logging.getLogger("ssd_jax")
 
 _SETTINGS = {name: field.type for name, field in SAMPLE_SETTINGS.items()}
 _GUIDANCE = {"guidance_strength": float, "guidance_weight": float, "guidance_every": int}
-_AXES = {**_SETTINGS, **_GUIDANCE, "best_of": int, "seed": int}
+_COUNTS = dict.fromkeys(["best_of", "particles", "resample_every", "attempts", "seed"], int)
+_AXES = {**_SETTINGS, **_GUIDANCE, **_COUNTS}
 _MAX_POINTS = 1000
 
 
@@ -52,6 +53,7 @@ def _parser() -> common.Parser:
     add("--classifier", help="that guides, and ranks for --best_of")
     add("--label", help="to steer toward")
     add("--guidance_during", type=float, nargs=2, metavar=("START", "STOP"))
+    steering_flags.add_reward_flag(add)
     add("--outside_classifier", help="that judges whether the label was reached")
     add("--outside_label", help="its name for that label (default: --label)")
     scoring_flags.add_to(parser)
@@ -80,6 +82,7 @@ def _points(
     during = {"during": args.guidance_during} if args.guidance_during else {}
     shared = {"num_samples": args.num_samples, "batch_size": args.batch_size}
     shared |= {"targets": targets, "control": args.control}
+    shared |= {"rewards": steering_flags.reward_functions(args.reward)}
     points, never_used = {}, set(axes)
     for values in grid(axes):
         model = models[values["model"]]

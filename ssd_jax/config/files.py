@@ -67,13 +67,13 @@ def load_config(name_or_path: str | os.PathLike[str]) -> ConfigDict:
     return config
 
 
-def import_file(name: str) -> None:
-    """Runs a user's file as `python FILE` would, but not as `__main__`."""
+def import_file(name: str) -> dict[str, Any]:
+    """Runs a user's file as `python FILE` would, but not as `__main__`. Returns its names."""
     if not (path := Path(name).expanduser()).is_file():
         raise InputError(f"There is no file {path} to import.")
     sys.path.append(str(path.resolve().parent))  # for the modules beside it
     with _running(path, f"Importing {path} failed"):
-        runpy.run_path(str(path))
+        return runpy.run_path(str(path))
 
 
 @contextlib.contextmanager

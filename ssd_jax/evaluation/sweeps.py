@@ -16,7 +16,7 @@ from ssd_jax.evaluation.entries import Entry, attempt_of
 from ssd_jax.evaluation.evaluator import Evaluator, score_entries
 from ssd_jax.nn.weights import weights_of
 from ssd_jax.protocols import GenerationRequest, Model, Sample
-from ssd_jax.sampling.fingerprints import classifiers, own_code, own_settings, targets
+from ssd_jax.sampling.fingerprints import classifiers, own_code, own_settings, rewards, targets
 from ssd_jax.sampling.pipeline import as_row, assemble, samples_of
 from ssd_jax.sampling.request import check_request
 from ssd_jax.storage.stored import checksum
@@ -121,6 +121,7 @@ def _fingerprints(
     inputs = [{"prompts": json.dumps(rows).encode()}, *(weights_of(x.network) for x in models)]
     others = (
         [own_settings(x.model), own_code(x.model, request), classifiers(request), targets(request)]
+        + rewards(request)
         for x, request in zip(points, requests, strict=True)
     )
     return {

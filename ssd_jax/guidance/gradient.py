@@ -88,7 +88,7 @@ class LogitGuidance(GradientGuidance):
             if scorer := spec.text_scorer:
                 guide = guide.replace(params=scorer.params_for(tokenizer, sampler.block_size))
                 trims &= scorer.reads_context
-            if spec.weight is None and (spec.during, spec.every) == ((0, 1), 1):
+            if spec.weight is None and spec.has_default_steps:
                 guide = _economical(guide, sampler, bool(scorer))
             guides.append(guide.replace(trims_context=trims))
         return cls(tuple(guides))

@@ -93,6 +93,10 @@ class GuideSpec:
         return self.strength is None and self.weight is None
 
     @property
+    def has_default_steps(self) -> bool:
+        return (self.during, self.every) == ((0, 1), 1)
+
+    @property
     def has_goal(self) -> bool:
         """Whether some score is good enough, as a label's is."""
         return self.text_scorer is not None and self.text_scorer.met_at < math.inf

@@ -1,7 +1,7 @@
 """A reward is any function from a list of texts to numbers. It needs no gradient."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Float
@@ -12,11 +12,21 @@ from ssd_jax.utils.errors import InputError
 Reward = Callable[[list[str]], Any]
 
 
+class GuideReward(NamedTuple):
+    """The reward of a classifier or an embedder."""
+
+    score_texts: Reward
+    checksum: Callable[[], int]  # of its weights
+
+    def __call__(self, texts: list[str]) -> Any:
+        return self.score_texts(texts)
+
+
 def as_reward(given: Reward | Guide) -> Reward:
     """A classifier's or an embedder's guide is a reward too."""
     if isinstance(given, Guide):
-        if scorer := spec_of(given).text_scorer:
-            return scorer.score_texts
+        if (spec := spec_of(given)).text_scorer and spec.checksum:
+            return GuideReward(spec.text_scorer.score_texts, spec.checksum)
         raise InputError(
             "A Guide of your own scores a draft, and a reward scores texts. "
             "Give it in guides, or write a function of a list of texts."

@@ -4,6 +4,7 @@ Each round finds the words that count most against the guides, has the model wri
 place under the guides' gradient, and keeps the replacement that best joins score with fluency.
 """
 
+import dataclasses
 import difflib
 import math
 import re
@@ -13,7 +14,7 @@ from typing import Any
 import numpy as np
 from jaxtyping import Array, Float
 
-from ssd_jax.config.rules import between, check_value
+from ssd_jax.config.rules import between, check_value, refuse_conflicts
 from ssd_jax.families.token_losses import losses_after
 from ssd_jax.guidance.guide import Draft, Guide
 from ssd_jax.guidance.whole_text import WholeTextScore
@@ -35,32 +36,41 @@ Words = tuple[str, ...]
 
 
 def check_edit(
-    model: Model, texts: str | Sequence[str], guides: Sequence[Guide], amount: float, **others: Any
-) -> tuple[GenerationRequest, float]:
-    """Checks `edit`'s arguments. The request's prompts are the texts."""
+    model: Model, texts: str | Sequence[str], amount: float | None = None, **arguments: Any
+) -> GenerationRequest:
+    """Takes `edit`'s arguments. Sampling settings apply to the words that the model puts in."""
     if not model.family.continues_text:
         raise InputError(
             f"A model of the family {model.family.name} can't edit. To rewrite a part of a text, "
             "give it a template with a gap there."
         )
-    request = check_request(model, texts, guides=guides, **others)
-    if not request.guides:
-        raise InputError("Editing needs a guide, such as a classifier with a label.")
-    if any(not x.is_automatic or (x.during, x.every) != ((0, 1), 1) for x in request.guides):
-        raise InputError("Editing takes an amount, and no guide's strength, weight or steps.")
-    if any(len(text) > _MAX_CHARACTERS for text in request.prompts):
-        raise InputError(f"A text to edit can have at most {_MAX_CHARACTERS:,} characters.")
-    return request, check_value("amount", amount, float, between(0, 1))
+    request = check_request(model, texts, **arguments)
+    is_tuned = any(not (x.is_automatic and x.has_default_steps) for x in request.guides)
+    searches = request.best_of > 1 or request.particles > 1 or arguments.get("attempts")
+    refuse_conflicts(
+        {
+            "Editing needs a guide, such as a classifier with a label.": not request.guides,
+            "Editing takes an amount, and no guide's strength, weight or steps.": is_tuned,
+            "Editing takes no lexical constraint, reward, particles, attempts, best_of or "
+            "max_new_tokens.": (
+                request.constraints.any_given or searches or "max_new_tokens" in request.chosen
+            ),
+            f"A text to edit can have at most {_MAX_CHARACTERS:,} characters.": any(
+                len(text) > _MAX_CHARACTERS for text in request.prompts
+            ),
+        }
+    )
+    amount = DEFAULT_AMOUNT if amount is None else amount
+    amount = check_value("amount", amount, float, between(0, 1))
+    return dataclasses.replace(request, edit_amount=amount)
 
 
-def edits_of(
-    model: Model, request: GenerationRequest, amount: float, skip: int = 0
-) -> Iterator[Sample]:
+def edits_of(model: Model, request: GenerationRequest, skip: int = 0) -> Iterator[Sample]:
     """Yields `num_samples` edits of each of the request's prompts, past `skip`."""
     for number in range(skip, len(request.prompts) * request.num_samples):
         index, sample = divmod(number, request.num_samples)
         editor = _Editor(model, request, index, sample)
-        text = editor.edit(request.prompts[index], amount)
+        text = editor.edit(request.prompts[index], request.edit_amount or 0)
         yield Sample("", text, model.tokenizer.encode(text), True, 0, editor.calls)
 
 

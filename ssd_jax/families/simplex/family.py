@@ -113,7 +113,7 @@ class SimplexFamily(TextFamily):
     def check_request(self, model: Model, request: GenerationRequest) -> GenerationRequest:
         if _uses_head(request.settings):
             warn_of_idle(request, _OF_DIFFUSION, "with verify or next_token")
-            if any((guide.during, guide.every) != ((0, 1), 1) for guide in request.guides):
+            if not all(guide.has_default_steps for guide in request.guides):
                 log.warning("A guide's during and every don't apply with verify or next_token.")
         if not request.settings.verify:
             warn_of_idle(request, ["draft_length"], "without verify")
