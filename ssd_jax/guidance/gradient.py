@@ -20,6 +20,7 @@ from ssd_jax.protocols import AnySampler, Step
 log = logging.getLogger(__name__)
 
 _ROWS_AT_ONCE_ON_A_CPU = 2
+_SHORTEST_CUT = 16  # of a context; each size that is cut to compiles the guide once more
 _TOKENS_PER_GRADIENT = 4  # for a sampler that writes a token at a time
 
 
@@ -86,11 +87,12 @@ class LogitGuidance(GradientGuidance):
             # Without a cache, the context is padded very little already.
             guide, trims = spec.bind(sampler.steps), sampler.caches_context
             if scorer := spec.text_scorer:
-                guide = guide.replace(params=scorer.params_for(tokenizer, sampler.block_size))
+                reader = scorer.params_for(tokenizer, sampler.block_size)
+                guide = guide.replace(params=reader.replace(pools_gradient=not guide.is_weighted))
                 trims &= scorer.reads_context
             if spec.weight is None and spec.has_default_steps:
                 guide = _economical(guide, sampler, bool(scorer))
-            guides.append(guide.replace(trims_context=trims))
+            guides.append(guide.replace(trims_context=trims, floor=np.float32(K['floor'])))
         return cls(tuple(guides))
 
     def __call__(
@@ -103,7 +105,7 @@ class LogitGuidance(GradientGuidance):
         return prediction._replace(logits=sum(shifts, prediction.logits)), after
 
 
-K = dict(fresh=(0, 0.25, 0.5), stop=0.85)
+K = dict(fresh=(0, 0.25, 0.5), stop=0.85, floor=(0.01,2))
 
 
 def _economical(guide: BoundGuide, sampler: AnySampler, reads_text: bool) -> BoundGuide:
@@ -129,7 +131,7 @@ def _shift(
     state = state._replace(has_gradient=has_gradient | state.has_gradient)
     if guide.is_weighted:  # the SSD-LM paper's rule
         return guide.scale * gain, state
-    shift = jax.vmap(tilt, (None, 0, 0, 0, 0))(guide.scale, gain, logits, tokens, lengths)
+    shift = jax.vmap(tilt, (None, 0, 0, 0, 0, None))(guide.scale, gain, logits, tokens, lengths, guide.floor)
     return jnp.where(jnp.asarray(guide.active)[step.number], shift, 0), state._replace(gain=gain)
 
 
@@ -142,7 +144,7 @@ def _on_due_rows(
     count = min(_ROWS_AT_ONCE_ON_A_CPU, len(is_due)) if is_cpu else len(is_due)
     # A classifier costs as much on padding as on text, so it gets a context cut close to size.
     halvings = range(4 if guide.trims_context else 1)
-    sizes = sorted({max(tokens.shape[1] >> each, 1) for each in halvings})
+    sizes = sorted({tokens.shape[1], *(n for x in halvings if (n := tokens.shape[1] >> x) >= _SHORTEST_CUT)})
     order = jnp.argsort(jnp.where(is_due, lengths, tokens.shape[1] + 1))
 
     def trimmed(size: int, logits: Array, tokens: Array, *others: Any) -> Any:

@@ -45,6 +45,7 @@ class BoundGuide(struct.PyTreeNode):
     score: Score = struct.field(pytree_node=False)
     is_weighted: bool = struct.field(pytree_node=False)  # whether `scale` is the paper's λ
     trims_context: bool = struct.field(pytree_node=False, default=True)
+    floor: Any = 0.01
 
     def value(self, draft: Draft) -> Float[Array, ""]:
         try:

@@ -61,6 +61,7 @@ class TokenReader(struct.PyTreeNode):
     wrapping: Wrapping
     start_id: Int[Array, ""]  # the model's
     goal: Goal
+    pools_gradient: bool = struct.field(pytree_node=False, default=False)
 
     def embed(self, probs: Float[Array, "block vocab"]) -> Float[Array, "block width"]:
         return project(probs, self.table, self.network.config.dtype)
@@ -77,7 +78,12 @@ def score_in_context(draft: Draft) -> Float[Array, ""]:
     """Scores the context and the block as one text, inside the encoder's wrapping."""
     reader, size = draft.params, len(draft.probs)
     before, token_type, after = reader.wrapping
-    text = jnp.vstack([reader.table[draft.context], reader.embed(draft.probs)]) + token_type[None]
+    block = reader.embed(draft.probs)
+    text = jnp.vstack([reader.table[draft.context], block]) + token_type[None]
+    if reader.pools_gradient:
+        # One position's gradient is mostly noise. This adds zero to the text, and so adds the
+        # gradient of all its positions to each of the block's.
+        text += (block - jax.lax.stop_gradient(block)).sum(axis=0, keepdims=True)
 
     room = reader.network.config.max_length - size - len(before) - len(after)
     place = jnp.arange(len(draft.context))

@@ -29,10 +29,12 @@ def tilt(
     logits: Float[Array, "block vocab"],
     context: Int[Array, " capacity"],
     length: Int[Array, ""],
+    floor,
 ) -> Float[Array, "block vocab"]:
     """The shift of one row's logits. Only strength beyond the default's escapes the safeguards."""
     guarded = jnp.minimum(strength, K["safe"])
-    safe = _among_plausible(_once_each(gain, logits, context, length), logits)
+    floor, power = floor
+    safe = _among_plausible(_once_each(jnp.sign(gain)*jnp.abs(gain)**power, logits, context, length), logits, floor)
     return guarded * safe + (strength - guarded) * gain
 
 
@@ -52,9 +54,9 @@ def _once_each(
 
 
 def _among_plausible(
-    gain: Float[Array, "block vocab"], logits: Float[Array, "block vocab"]
+    gain: Float[Array, "block vocab"], logits: Float[Array, "block vocab"], floor
 ) -> Float[Array, "block vocab"]:
     """An implausible token gets the least gain of the plausible ones, so it never gains on them."""
-    is_plausible = logits >= logits.max(axis=1, keepdims=True) + jnp.log(K["floor"])
+    is_plausible = logits >= logits.max(axis=1, keepdims=True) + jnp.log(floor)
     least = gain.min(axis=1, keepdims=True, where=is_plausible, initial=1)
     return jnp.where(is_plausible, gain, jnp.minimum(gain, least))
