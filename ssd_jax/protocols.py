@@ -353,9 +353,9 @@ class Family(Protocol):
         """The names of the sampling settings that don't apply to this family."""
 
     def resolve_settings(
-        self, settings: SampleConfig, chosen: Collection[str], is_steered: bool
+        self, settings: SampleConfig, chosen: Collection[str], guides: "Sequence[GuideSpec]"
     ) -> SampleConfig:
-        """Lets the model's own settings give way to the `chosen` ones, guides and constraints."""
+        """Lets the model's own settings give way to the `chosen` ones, and to what guides need."""
 
     def check_settings(self, config: Config, settings: SampleConfig) -> None:
         """Refuses sampling settings that conflict, before training and before each request."""

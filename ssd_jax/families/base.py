@@ -14,6 +14,7 @@ from ssd_jax.data.tokenizer import Tokenizer
 from ssd_jax.families import pretrained
 from ssd_jax.families.text_codec import TextCodec
 from ssd_jax.guidance.gradient import LogitGuidance, first_states
+from ssd_jax.guidance.guide import GuideSpec
 from ssd_jax.guidance.lexical import build_constraint
 from ssd_jax.guidance.patterns import START
 from ssd_jax.nn.weights import Weights
@@ -83,7 +84,7 @@ class BaseFamily(Family):
         return SAMPLE_SETTINGS.keys() - set(self.sample_settings)
 
     def resolve_settings(
-        self, settings: SampleConfig, chosen: Collection[str], is_steered: bool
+        self, settings: SampleConfig, chosen: Collection[str], guides: Sequence[GuideSpec]
     ) -> SampleConfig:
         return settings
 

@@ -19,9 +19,10 @@ from ssd_jax.protocols import AnySampler, Step
 
 log = logging.getLogger(__name__)
 
-_ROWS_AT_ONCE_ON_A_CPU = 2
-_SHORTEST_CUT = 16  # of a context; each size that is cut to compiles the guide once more
-_TOKENS_PER_GRADIENT = 4  # for a sampler that writes a token at a time
+_ROWS_AT_ONCE_ON_A_CPU = 4
+_GRADIENT_STEPS = (0, 0.25, 0.5)  # as shares of a block's steps
+_GUIDED_SHARE = 0.85  # of a block's steps; the rest are left free to mend its grammar
+_TOKENS_PER_GRADIENT = 8  # for a sampler that writes a token at a time
 
 
 class GuideState(NamedTuple):
@@ -92,7 +93,7 @@ class LogitGuidance(GradientGuidance):
                 trims &= scorer.reads_context
             if spec.weight is None and spec.has_default_steps:
                 guide = _economical(guide, sampler, bool(scorer))
-            guides.append(guide.replace(trims_context=trims, floor=np.float32(K['floor'])))
+            guides.append(guide.replace(trims_context=trims))
         return cls(tuple(guides))
 
     def __call__(
@@ -105,15 +106,12 @@ class LogitGuidance(GradientGuidance):
         return prediction._replace(logits=sum(shifts, prediction.logits)), after
 
 
-K = dict(fresh=(0, 0.25, 0.5), stop=0.85, floor=(0.01,2))
-
-
 def _economical(guide: BoundGuide, sampler: AnySampler, reads_text: bool) -> BoundGuide:
-    """Takes few gradients, reuses each, and leaves a block's last steps free to mend its grammar."""
+    """Takes few gradients, reuses each, and leaves a block's last steps unguided."""
     numbers = np.arange(sampler.steps)
-    fresh = np.isin(numbers, (np.array(K["fresh"]) * sampler.steps).astype(int))
+    fresh = np.isin(numbers, (np.array(_GRADIENT_STEPS) * sampler.steps).astype(int))
     period = _TOKENS_PER_GRADIENT if reads_text and sampler.block_size == 1 else 1
-    active = numbers < K["stop"] * sampler.steps
+    active = numbers < _GUIDED_SHARE * sampler.steps
     return guide.replace(active=active, fresh=fresh, period=jnp.int32(period))
 
 
@@ -131,7 +129,7 @@ def _shift(
     state = state._replace(has_gradient=has_gradient | state.has_gradient)
     if guide.is_weighted:  # the SSD-LM paper's rule
         return guide.scale * gain, state
-    shift = jax.vmap(tilt, (None, 0, 0, 0, 0, None))(guide.scale, gain, logits, tokens, lengths, guide.floor)
+    shift = jax.vmap(tilt, (None, 0, 0, 0, 0))(guide.scale, gain, logits, tokens, lengths)
     return jnp.where(jnp.asarray(guide.active)[step.number], shift, 0), state._replace(gain=gain)
 
 
@@ -143,8 +141,8 @@ def _on_due_rows(
     is_cpu = jax.default_backend() == "cpu"
     count = min(_ROWS_AT_ONCE_ON_A_CPU, len(is_due)) if is_cpu else len(is_due)
     # A classifier costs as much on padding as on text, so it gets a context cut close to size.
-    halvings = range(4 if guide.trims_context else 1)
-    sizes = sorted({tokens.shape[1], *(n for x in halvings if (n := tokens.shape[1] >> x) >= _SHORTEST_CUT)})
+    halvings = range(3 if guide.trims_context else 1)
+    sizes = sorted({max(tokens.shape[1] >> each, 1) for each in halvings})
     order = jnp.argsort(jnp.where(is_due, lengths, tokens.shape[1] + 1))
 
     def trimmed(size: int, logits: Array, tokens: Array, *others: Any) -> Any:

@@ -45,7 +45,6 @@ class BoundGuide(struct.PyTreeNode):
     score: Score = struct.field(pytree_node=False)
     is_weighted: bool = struct.field(pytree_node=False)  # whether `scale` is the paper's λ
     trims_context: bool = struct.field(pytree_node=False, default=True)
-    floor: Any = 0.01
 
     def value(self, draft: Draft) -> Float[Array, ""]:
         try:
@@ -96,6 +95,12 @@ class GuideSpec:
     @property
     def has_default_steps(self) -> bool:
         return (self.during, self.every) == ((0, 1), 1)
+
+    @property
+    def needs_blocks(self) -> bool:
+        """Whether it is written or set up for diffusion, and not for one token at a time."""
+        reads_text = self.text_scorer is not None and self.text_scorer.reads_context
+        return not (reads_text and self.weight is None and self.has_default_steps)
 
     @property
     def has_goal(self) -> bool:

@@ -12,7 +12,7 @@ from ssd_jax.guidance.guide import Draft
 from ssd_jax.nn.layers import project
 from ssd_jax.nn.text_models import TextEncoder
 
-_SURE = 0.99  # the probability at which a label counts as met
+_SURE = 0.999  # the probability at which a label counts as met
 
 
 class LabelGoal(struct.PyTreeNode):

@@ -6,7 +6,7 @@ from jaxtyping import Array, Float, Int
 
 from ssd_jax.guidance.guide import DEFAULT_STRENGTH
 
-K = dict(floor=0.01, safe=DEFAULT_STRENGTH)
+_PLAUSIBLE = 0.05  # the least probability, as a share of the best token's
 
 
 def normalized_gain(
@@ -29,12 +29,10 @@ def tilt(
     logits: Float[Array, "block vocab"],
     context: Int[Array, " capacity"],
     length: Int[Array, ""],
-    floor,
 ) -> Float[Array, "block vocab"]:
     """The shift of one row's logits. Only strength beyond the default's escapes the safeguards."""
-    guarded = jnp.minimum(strength, K["safe"])
-    floor, power = floor
-    safe = _among_plausible(_once_each(jnp.sign(gain)*jnp.abs(gain)**power, logits, context, length), logits, floor)
+    guarded = jnp.minimum(strength, DEFAULT_STRENGTH)
+    safe = _among_plausible(_once_each(gain, logits, context, length), logits)
     return guarded * safe + (strength - guarded) * gain
 
 
@@ -48,15 +46,15 @@ def _once_each(
     size = logits.shape[1]
     seen = jnp.where(jnp.arange(len(context)) < length, context, size)
     is_new = jnp.ones(size, bool).at[seen].set(False, mode="drop")
-    fit = jax.nn.log_softmax(logits) + K["safe"] * gain
+    fit = jax.nn.log_softmax(logits) + DEFAULT_STRENGTH * gain
     is_best_place = fit == fit.max(axis=0, keepdims=True)
     return jnp.where(is_best_place & is_new[None], gain, jnp.minimum(gain, 0))
 
 
 def _among_plausible(
-    gain: Float[Array, "block vocab"], logits: Float[Array, "block vocab"], floor
+    gain: Float[Array, "block vocab"], logits: Float[Array, "block vocab"]
 ) -> Float[Array, "block vocab"]:
     """An implausible token gets the least gain of the plausible ones, so it never gains on them."""
-    is_plausible = logits >= logits.max(axis=1, keepdims=True) + jnp.log(floor)
+    is_plausible = logits >= logits.max(axis=1, keepdims=True) + jnp.log(_PLAUSIBLE)
     least = gain.min(axis=1, keepdims=True, where=is_plausible, initial=1)
     return jnp.where(is_plausible, gain, jnp.minimum(gain, least))

@@ -70,9 +70,7 @@ def check_request(
     if not isinstance(rewards, Sequence) or isinstance(rewards, str):
         raise InputError("rewards is a list of functions, each of which scores a list of texts.")
     specs = [spec_of(guide) for guide in guides]
-    # A guide of strength 0 counts, so that it is a fair baseline for other strengths.
-    is_steered = constraints.any_given or bool(specs)
-    settings = family.resolve_settings(settings, chosen, is_steered)
+    settings = family.resolve_settings(settings, chosen, specs)
     family.check_settings(model.config, settings)
     texts = [prompts] if isinstance(prompts, str) else prompts
     best_of = check_value("best_of", best_of, int, between(1, MAX_CANDIDATES))

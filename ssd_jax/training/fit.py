@@ -115,7 +115,7 @@ def _inputs(
     config, weights, read_data, inherited = family.start(config, saved.model)
     if inherited:
         merged = updated(inherited, chosen_settings)
-        config = _with_inherited(config, family.resolve_settings(merged, chosen_settings, False))
+        config = _with_inherited(config, family.resolve_settings(merged, chosen_settings, ()))
     check_sample_section(config)
     run.check_same_config(config, saved.step)
     data = read_data()

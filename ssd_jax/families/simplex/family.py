@@ -2,7 +2,7 @@
 
 import dataclasses
 import logging
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 from flax import nnx
 
@@ -17,6 +17,7 @@ from ssd_jax.families.simplex.schedule import schedule_of
 from ssd_jax.families.simplex.verifier import VerifyingSampler
 from ssd_jax.families.text_codec import check_block_size
 from ssd_jax.families.transitions import custom_transition
+from ssd_jax.guidance.guide import GuideSpec
 from ssd_jax.nn.weights import Weights
 from ssd_jax.protocols import (
     AnySampler,
@@ -79,14 +80,17 @@ class SimplexFamily(TextFamily):
         return super().unused_settings(settings) | ({"transition"} if is_diffusion_lms else set())
 
     def resolve_settings(
-        self, settings: SampleConfig, chosen: Collection[str], is_steered: bool
+        self, settings: SampleConfig, chosen: Collection[str], guides: Sequence[GuideSpec]
     ) -> SampleConfig:
         if asked := [mode for mode in _HEAD_MODES if mode in chosen and getattr(settings, mode)]:
             return _with_modes(settings, asked)
         asks_for_diffusion = set(chosen) & {"verify", *_OF_DIFFUSION}  # verify is false here
-        # Diffusion suits steering, since it fits a whole block round what is changed.
-        if asks_for_diffusion or is_steered or settings.projection == "multi_hot":
+        needs_blocks = any(x.needs_blocks for x in guides) or settings.projection == "multi_hot"
+        if asks_for_diffusion or needs_blocks:
             return _with_modes(settings, ())
+        if guides and settings.verify and "draft_length" not in chosen:
+            # The text is the same, and rows that keep in step share their classifier's passes.
+            return _with_modes(settings, ["next_token"])
         return settings
 
     def check_settings(self, config: Config, settings: SampleConfig) -> None:
