@@ -130,6 +130,13 @@ def dev_prompts(args: argparse.Namespace, tokenized_as: str) -> list[Entry]:
     return [Entry("", each.text, each.gold) for each in read_entries(path, ["prompt"])]
 
 
+def known_4grams(samples: Sequence[ssd_jax.Sample], trainset: Path) -> float:
+    """The percentage of the samples' word 4-grams that occur in the training set."""
+    corpus = [record.text for record in read_records(trainset, ["ref"])]
+    scores = ssd_jax.Evaluator(judge=None, training_set=corpus).score(samples)
+    return scores["scores"]["known_4grams"]["value"]
+
+
 def score(args: argparse.Namespace, points: Sequence[Point], tokenized_as: str = "ours") -> str:
     corpus = [record.text for record in read_records(args.trainset, ["ref"])]
     about = {"points": [point.name for point in points]}

@@ -150,7 +150,8 @@ def _claim(folder: Path, about: Mapping[str, Any]) -> None:
 
 def _timed_samples(model: Model, request: GenerationRequest) -> tuple[list[Sample], float]:
     """Returns the samples and the mean seconds for each, timed after a warm-up batch."""
-    pipeline, in_a_batch = assemble(model, request), math.ceil(request.batch_size / request.best_of)
+    pipeline = assemble(model, request)
+    in_a_batch = math.ceil(request.batch_size / request.best_of / request.particles)
     first_batch = dataclasses.replace(
         request,
         prompts=request.prompts[: math.ceil(in_a_batch / request.num_samples)],

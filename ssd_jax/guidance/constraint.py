@@ -13,9 +13,13 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, Key, PRNGKeyArray
 
-from ssd_jax.guidance.patterns import DONE
+from ssd_jax.guidance.patterns import DONE, START
 from ssd_jax.guidance.projection import Choice, TokenPrediction
 from ssd_jax.protocols import Step
+
+# The penalty, in nats, for each required token that a block leaves to later ones. It grows with
+# each free token, or a word that is seldom likely would be put off until the text had ended.
+_FIRST_COST, _COST_PER_FREE_TOKEN, _MOST_COST = 3.0, 0.25, 12.0
 
 
 class ConstraintGuidance(NamedTuple):
@@ -25,7 +29,7 @@ class ConstraintGuidance(NamedTuple):
     moves: Int[Array, "3 states kinds"]  # next states: before `limits`, between them, and after
     limits: Int[Array, "2"]  # the least and the greatest length, in tokens
     can_finish: Bool[Array, "written states"]  # whether a text can still meet every rule from there
-    costs: Float[Array, " states"]  # in nats, of ending a block in each state
+    owed: Float[Array, " states"]  # the fewest tokens that lead from there to meeting the rules
     late_cost: Float[Array, ""]  # of not ending the text when under half a block is left
 
     @property
@@ -73,10 +77,8 @@ class ConstraintGuidance(NamedTuple):
             choice = project(ruled, key)
             return self.moves[stage, at, self.kinds[choice.tokens]], (ruled, choice)
 
-        masses, final = (
-            jax.vmap(self._log_mass)(logits),
-            self._final_log_weights(written, len(logits)),
-        )
+        masses = jax.vmap(self._log_mass)(logits)
+        final = self._final_log_weights(written, state, len(logits))
         _, futures = jax.lax.scan(backward, final, (stages, masses), reverse=True)
         return jax.lax.scan(forward, state, (stages, futures, logits, keys))[1]
 
@@ -84,11 +86,15 @@ class ConstraintGuidance(NamedTuple):
         """The index into `moves` for each position: how many of `limits` it has reached."""
         return (places[:, None] >= self.limits[None, :]).sum(axis=1)
 
-    def _final_log_weights(self, written: Int[Array, ""], size: int) -> Float[Array, " states"]:
+    def _final_log_weights(
+        self, written: Int[Array, ""], state: Int[Array, ""], size: int
+    ) -> Float[Array, " states"]:
         """The log weight of ending the block in each state."""
         after, most = written + size, self.limits[1]
-        is_late = (most - after < size / 2) & (jnp.arange(len(self.costs)) != DONE)
-        costs = self.costs + self.late_cost * is_late
+        is_late = (most - after < size / 2) & (jnp.arange(len(self.owed)) != DONE)
+        free = after - (self.owed[START] - self.owed[state])
+        cost = jnp.clip(_FIRST_COST + _COST_PER_FREE_TOKEN * free, _FIRST_COST, _MOST_COST)
+        costs = cost * self.owed + self.late_cost * is_late
         return jnp.where(self.can_finish[jnp.minimum(after, most + 1)], -costs, -jnp.inf)
 
     def _log_mass(self, logits: Float[Array, " vocab"]) -> Float[Array, " kinds"]:

@@ -18,9 +18,6 @@ from ssd_jax.guidance.patterns import DEAD, DONE, START
 from ssd_jax.nn.padding import bucket
 from ssd_jax.utils.errors import InputError
 
-# The penalty, in nats, for each required token that a block leaves to later ones. Without
-# it, required words would be put off until the text had otherwise ended.
-_COST_PER_TOKEN_OWED = 4.0
 # The penalty for not ending the text, when it would have to break off early in the next block.
 _LATE_COST = 30.0
 _MAX_CHARACTERS = 10_000
@@ -88,9 +85,7 @@ def build_constraint(
         _bucketed(moves, DEAD, first_axis=1),
         np.array([fewest, most], np.int32),
         _bucketed(can_finish, False),
-        _bucketed(_COST_PER_TOKEN_OWED * _tokens_owed(free, machine.accepting), np.inf).astype(
-            np.float32
-        ),
+        _bucketed(_tokens_owed(free, machine.accepting), np.inf).astype(np.float32),
         np.float32(_LATE_COST * must_end),
     )
     return ConstraintGuidance(*arrays)

@@ -18,7 +18,7 @@ from ssd_jax.sampling.checks import disfluency, shortfalls, whole_texts
 
 MAX_PARTICLES = 1000
 DEFAULT_PARTICLES = 16
-_TOKENS_PER_STAGE = 4
+_TOKENS_PER_STAGE = 2
 _PRESSURE = 1.0
 
 
