@@ -14,7 +14,7 @@ from tabulate import tabulate
 
 import ssd_jax
 from benchmarks import e2e
-from benchmarks.sentiment import GUIDE, LABELS
+from benchmarks.reviews import GUIDE, LABELS
 from ssd_jax.cli import common
 from ssd_jax.utils.timing import clock_without_compiling
 

@@ -194,7 +194,7 @@ class LanguageModel:
         A setting that is left at None takes the model's own value, from `lm.config.sample`.
 
         Args:
-            guides: From `Classifier.guide`, or `Guide`s of your own. Their gradients are summed.
+            guides: From `Classifier.guide` or `Embedder.guide`, or `Guide`s of your own.
             require, ban: Whole words or phrases, in any letter case, that `text` must have or lack.
             length: The fewest and the most tokens, within which the text ends.
             template: The whole of `text`, with ___ for each gap.
@@ -213,9 +213,9 @@ class LanguageModel:
                 a number for each. Higher is better, and several rewards are summed.
             particles: The candidates of each sample, which are resampled by the rewards as they are
                 written. There are 16 by default if there are rewards and no `best_of`.
-            resample_every: The tokens between resamplings: 4, rounded up to whole blocks.
+            resample_every: The tokens between resamplings: 2, rounded up to whole blocks.
             attempts: The most times that a steered sample is drawn, until it has its labels and is
-                fluent. 1 turns this check off, as does a guide's `strength` or `weight`.
+                fluent. 1 turns this check off, as does a guide with settings of its own.
         """
         arguments = {name: value for name, value in locals().items() if name != "self"}
         return list(self.stream(**arguments))

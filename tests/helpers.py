@@ -19,6 +19,7 @@ from ssd_jax.api import model_of
 from ssd_jax.config.sections import TokenizerConfig, check_config
 from ssd_jax.data.tokenizer import build_tokenizer
 from ssd_jax.families.registry import network_template
+from ssd_jax.guidance.gradient import GuideState
 from ssd_jax.guidance.projection import TokenPrediction
 from ssd_jax.nn.weights import weights_of, with_weights
 from ssd_jax.protocols import Example, Step
@@ -141,15 +142,24 @@ def take_step(sampler, cache, state, step, guidance=()):
     """One step of the sampling loop. `guidance` pairs each guidance with its state."""
     prediction = sampler.predict(cache, state, step)
     for each, its_state in guidance:
-        prediction = each(prediction, step, its_state)
+        prediction, _ = each(prediction, step, its_state)
     return sampler.transition(state, prediction, step)
+
+
+def guide_states(batch, targets=None):
+    """The first states of one guide."""
+    return (GuideState(targets, np.zeros(batch, bool)),)
+
+
+def tokenizer_of(classifier):
+    return classifier._encoder.tokenizer
 
 
 def guided_logits(guidance, logits, context):
     """What a `LogitGuidance` with no targets makes of these logits at the first step."""
     prediction = TokenPrediction(logits, time=1.0, projection=None, keys=None)
-    step = Step(0, None, context, None)
-    return guidance(prediction, step, (None,) * len(guidance.guides)).logits
+    step = Step(0, None, context, np.zeros(len(logits), np.int32))
+    return guidance(prediction, step, guide_states(len(logits)) * len(guidance.guides))[0].logits
 
 
 def write_wordpiece(folder):

@@ -13,6 +13,7 @@ from helpers import (
     TESTS,
     WORDS,
     column,
+    guide_states,
     network_of,
     random_model,
     random_network,
@@ -126,7 +127,7 @@ def test_a_guide_moves_each_rows_free_latents_toward_its_own_target(model):
     def moved(step):
         free, guided = (
             take_step(sampler, None, sampler.init(keys), step, each)
-            for each in ([], [(guidance, (np.array([1, 0]),))])
+            for each in ([], [(guidance, guide_states(2, np.array([1, 0])))])
         )
         return guided.x_t - free.x_t
 

@@ -11,6 +11,7 @@ from helpers import (
     REFERENCE,
     SHORT_WINDOW,
     VOCAB,
+    guide_states,
     guided_logits,
     network_of,
     random_model,
@@ -18,6 +19,7 @@ from helpers import (
     step_at,
     take_step,
     tiny_config,
+    tokenizer_of,
     write_wordpiece,
 )
 from scipy import special
@@ -112,7 +114,7 @@ def test_what_is_fed_back_includes_the_guidance(model):
     sampler = SimplexSampler.create(network_of(model), tiny_config().sample)
     step = step_at(0, jax.random.split(jax.random.key(0), 2), CONTEXT)
     guide = spec_of(ssd_jax.Guide(wanted_token, strength=200)).bind(steps=3)
-    guidance = [(LogitGuidance((guide,)), (np.array([5, 6]),))]
+    guidance = [(LogitGuidance((guide,)), guide_states(2, np.array([5, 6])))]
 
     @jax.jit
     def first_step(sampler):
@@ -130,7 +132,7 @@ def test_a_gradient_that_is_not_finite_is_an_error(model):
 
 def score_of(guide, classifier, context, block, capacity=128):
     spec = spec_of(guide)
-    params = spec.text_scorer.params_for(classifier._tokenizer, len(block))
+    params = spec.text_scorer.params_for(tokenizer_of(classifier), len(block))
     padded = jnp.array(context + [7] * (capacity - len(context)))
     draft = Draft(jax.nn.one_hot(jnp.array(block), 320), padded, len(context), 0, params, None)
     return jax.jit(spec.score)(draft)
@@ -139,7 +141,7 @@ def score_of(guide, classifier, context, block, capacity=128):
 @pytest.mark.parametrize("repeats", [0, 1, 11], ids=["no prompt", "short", "past the window"])
 def test_the_classifier_trims_context_and_block_as_one_text(classifier, repeats):
     prompt, text = "The food was" * repeats, " very good"
-    context, block = classifier._tokenizer.encode([prompt, text])
+    context, block = tokenizer_of(classifier).encode([prompt, text])
     assert (len(context) > 64) == (repeats == 11)
     probs = special.softmax(classifier.logits([prompt + text])[0])
     for guide, chance in (

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import REFERENCE, guided_logits, network_of, step_at
+from helpers import REFERENCE, guide_states, guided_logits, network_of, step_at
 from safetensors.numpy import load_file
 
 import ssd_jax
@@ -76,7 +76,7 @@ def replay(model, monkeypatch, noise, guidance=None, batch=1):
             prediction = predict(sampler, cache, state, step)
             logits.append(np.asarray(prediction.logits)[-1])
             if guidance:
-                prediction = guide(guidance, prediction, step, (None,))
+                prediction, _ = guide(guidance, prediction, step, guide_states(batch))
             state = sampler.transition(state, prediction, step)
         text += sampler.tokens(state)[-1].tolist()
     return np.reshape(logits, (2, 6, 1, 4, 320)), text[-8:]

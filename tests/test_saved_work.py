@@ -93,9 +93,9 @@ def batches(monkeypatch):
     """The lengths and the capacity of the contexts in each batch."""
     seen, rows = [], batching._rows
 
-    def record(batch, states, shape):
+    def record(batch, shape):
         seen.append(([len(row.context) for row in batch], shape[1]))
-        return rows(batch, states, shape)
+        return rows(batch, shape)
 
     monkeypatch.setattr(batching, "_rows", record)
     return seen

@@ -239,7 +239,7 @@ def test_a_stopped_file_is_finished(workdir, tmp_path, monkeypatch):
 def test_the_models_own_mode_gives_way_to_what_needs_diffusion(model, caplog):
     diffused = model.generate(verify=False, num_samples=4)
     assert diffused == model.generate(steps=3, num_samples=4) != model.generate(num_samples=4)
-    assert model.generate(require="a") == model.generate(require="a", verify=False)
+    assert model.generate(require="a") == model.generate(require="a", verify=True)
     idle = ssd_jax.Guide(lambda draft: draft.probs.sum(), strength=0, every=2)
     assert model.generate(guides=[idle], num_samples=4) == diffused
     assert model.generate(ban=set()) == model.generate() and not caplog.text

@@ -53,15 +53,15 @@ def main():
     classifier, one_layer = ssd_jax.Classifier(helpers.REFERENCE / "classifier"), {"layers": 1}
     steering = {"guides": [classifier.guide(0)], "require": "a", "num_samples": 2}
     for family, arguments in [
-        ({}, steering),
-        ({}, steering | {"verify": True}),
+        ({}, steering | {"attempts": 1}),
+        ({}, steering | {"verify": True, "particles": 2}),
         ({}, {"next_token": True}),
         (helpers.PUBLISHED, {"projection": "multi_hot"}),
         ({"diffusion": {"noise": "sparse"}}, {}),
         (helpers.AUTOREGRESSIVE, {}),
     ]:
         config = helpers.tiny_config(family, model=one_layer)
-        model = helpers.random_model(config, classifier._tokenizer)
+        model = helpers.random_model(config, helpers.tokenizer_of(classifier))
         trace_training(config, model.vocab_size, model.tokenizer)
         assert model.generate(**arguments)
 

@@ -25,9 +25,9 @@ from ssd_jax.config.sections import Config, check_config
 from ssd_jax.data.dataset import Batch
 from ssd_jax.families.registry import network_template
 from ssd_jax.families.simplex.sampler import SimplexSampler
-from ssd_jax.guidance.classifier import LabelGoal, TokenReader, score_block
-from ssd_jax.guidance.gradient import LogitGuidance
-from ssd_jax.guidance.guide import spec_of
+from ssd_jax.guidance.gradient import LogitGuidance, first_states
+from ssd_jax.guidance.guide import DEFAULT_STRENGTH, spec_of
+from ssd_jax.guidance.scores import LabelGoal, TokenReader, Wrapping, score_block
 from ssd_jax.nn.precision import with_matrices_as
 from ssd_jax.nn.text_models import SequenceClassifier
 from ssd_jax.nn.weights import Weights, weights_of, with_weights
@@ -73,7 +73,7 @@ def _sampler(setting: Setting, published: bool) -> tuple[SimplexSampler, Context
 
 
 def _guidance(setting: Setting) -> tuple[Guidance, Any]:
-    """A classifier that reads the block alone at every step, and its state: it has no targets."""
+    """A classifier that reads the block alone at every step, and its state."""
     shape = setting.classifier
     config = _config(setting, shape, roberta=True).model
     template = nnx.eval_shape(
@@ -81,9 +81,11 @@ def _guidance(setting: Setting) -> tuple[Guidance, Any]:
     )
     network = _random_network(template, setting.dtype)
     goal = LabelGoal(jnp.int32(1), jnp.bool(False), independent=False)
-    reader = TokenReader(network, network.word_table[...], jnp.arange(2), jnp.int32(0), goal)
-    guide = spec_of(ssd_jax.Guide(score_block, params=reader)).bind(setting.steps)
-    return jax.device_put(LogitGuidance((guide.replace(trims_context=False),))), (None,)
+    table = network.word_table[...]
+    reader = TokenReader(network, table, Wrapping(table[:0], table[0], table[:0]), 0, goal)
+    spec = spec_of(ssd_jax.Guide(score_block, params=reader, strength=DEFAULT_STRENGTH))
+    guidance = LogitGuidance((spec.bind(setting.steps).replace(trims_context=False),))
+    return jax.device_put((guidance, first_states([spec], setting.batch)))
 
 
 def sampling(setting: Setting, published: bool = False, guided: bool = False) -> Job:

@@ -63,7 +63,10 @@ class Output:
         if (version := before.get("format_version", 1)) > _FORMAT_VERSION:
             raise InputError(f"{self._path} was begun by a later ssd_jax. Upgrade to finish it.")
         if version == 1 and self._job.get(CLASSIFIERS):
-            log.warning(f"{self._path} is too old to tell if its classifiers have changed.")
+            log.warning(
+                f"{self._path} is too old to tell if its classifiers have changed. If a guide has "
+                "no --guidance flag, the new rows follow another rule than the old ones."
+            )
             before[CLASSIFIERS] = self._job[CLASSIFIERS]
         if changed := [name for name in self._job if before.get(name) != self._job[name]]:
             raise InputError(

@@ -25,17 +25,8 @@ from ssd_jax.utils.text import printable
 
 # The model and the prompts count by their content, and the rest change no row.
 _NOT_OF_THE_JOB = (
-    *(
-        "model",
-        "prompt",
-        "prompts",
-        "edits",
-        "targets",
-        "output",
-        "overwrite",
-        "batch_size",
-        "watch",
-    ),
+    *("model", "prompt", "prompts", "edits", "targets"),
+    *("output", "overwrite", "batch_size", "watch"),
     *("distributed", "coordinator", "num_processes", "process_id"),
 )
 

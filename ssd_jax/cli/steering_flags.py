@@ -62,7 +62,7 @@ def add_to(parser: argparse.ArgumentParser) -> None:
         "--guidance_strength",
         dest="strength",
         type=float,
-        help="the most that a step moves a logit, in nats (default: 8); 0 only ranks candidates",
+        help="in place of the automatic rule, move logits by up to so many nats; 0 only ranks",
     )
     add(
         "--guidance_weight",
@@ -97,7 +97,7 @@ def add_to(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("rewards, checks and ranking").add_argument
     add_reward_flag(add)
     add("--particles", type=int, help="candidates that the rewards resample (default: 16 with one)")
-    add("--resample_every", type=int, metavar="TOKENS", help="in whole blocks (default: 4)")
+    add("--resample_every", type=int, metavar="TOKENS", help="in whole blocks (default: 2)")
     add(
         "--attempts",
         type=int,

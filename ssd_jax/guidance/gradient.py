@@ -39,7 +39,7 @@ def first_states(
     """Each guide's state for every prompt. `block` is the shape of the logits that it steers."""
     zeros = np.broadcast_to(np.float32(0), (prompts, *block)) if block else None
     unseen = np.zeros(prompts, bool)
-    return tuple(GuideState(x.targets, unseen, zeros if x.weight is None else None) for x in specs)
+    return tuple(GuideState(x.targets, unseen, zeros if x.is_automatic else None) for x in specs)
 
 
 class GradientCheck:
@@ -89,9 +89,9 @@ class LogitGuidance(GradientGuidance):
             guide, trims = spec.bind(sampler.steps), sampler.caches_context
             if scorer := spec.text_scorer:
                 reader = scorer.params_for(tokenizer, sampler.block_size)
-                guide = guide.replace(params=reader.replace(pools_gradient=not guide.is_weighted))
+                guide = guide.replace(params=reader.replace(pools_gradient=spec.is_automatic))
                 trims &= scorer.reads_context
-            if spec.weight is None and spec.has_default_steps:
+            if spec.is_automatic:
                 guide = _economical(guide, sampler, bool(scorer))
             guides.append(guide.replace(trims_context=trims))
         return cls(tuple(guides))
@@ -127,7 +127,7 @@ def _shift(
     rows = logits, tokens, lengths, state.target
     gain, has_gradient = _on_due_rows(guide, gradient, rows, is_due, (kept, state.has_gradient))
     state = state._replace(has_gradient=has_gradient | state.has_gradient)
-    if guide.is_weighted:  # the SSD-LM paper's rule
+    if guide.rule != "automatic":
         return guide.scale * gain, state
     shift = jax.vmap(tilt, (None, 0, 0, 0, 0))(guide.scale, gain, logits, tokens, lengths)
     return jnp.where(jnp.asarray(guide.active)[step.number], shift, 0), state._replace(gain=gain)
@@ -174,9 +174,10 @@ def _gradient(
     def score(probs: Float[Array, "block vocab"]) -> Float[Array, ""]:
         return guide.value(Draft(probs, context, length, time, guide.params, target))
 
-    if guide.is_weighted:
+    if guide.rule == "weight":  # the SSD-LM paper's
         gradient = jax.grad(lambda x: score(jax.nn.softmax(x)))(logits)
         return gradient, gradient.any()
     probs = jax.nn.softmax(logits)
     value, gradient = jax.value_and_grad(score)(probs)
-    return jnp.where(value >= guide.met_at, 0, normalized_gain(gradient, probs)), gradient.any()
+    rests = (guide.rule == "automatic") & (value >= guide.met_at)
+    return jnp.where(rests, 0, normalized_gain(gradient, probs)), gradient.any()

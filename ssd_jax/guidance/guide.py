@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -31,6 +31,7 @@ class Draft(NamedTuple):
 
 
 Score = Callable[[Draft], Float[Array, ""]]
+Rule = Literal["automatic", "strength", "weight"]  # how a gradient becomes a shift of the logits
 
 
 class BoundGuide(struct.PyTreeNode):
@@ -43,7 +44,7 @@ class BoundGuide(struct.PyTreeNode):
     period: Int[ArrayLike, ""]  # a block takes none unless this divides the tokens before it
     met_at: Float[ArrayLike, ""]  # it rests while the score is at least this
     score: Score = struct.field(pytree_node=False)
-    is_weighted: bool = struct.field(pytree_node=False)  # whether `scale` is the paper's λ
+    rule: Rule = struct.field(pytree_node=False)
     trims_context: bool = struct.field(pytree_node=False, default=True)
 
     def value(self, draft: Draft) -> Float[Array, ""]:
@@ -90,7 +91,8 @@ class GuideSpec:
 
     @property
     def is_automatic(self) -> bool:
-        return self.strength is None and self.weight is None
+        """Whether the user has left all of its settings alone."""
+        return self.strength is None and self.weight is None and self.has_default_steps
 
     @property
     def has_default_steps(self) -> bool:
@@ -100,7 +102,7 @@ class GuideSpec:
     def needs_blocks(self) -> bool:
         """Whether it is written or set up for diffusion, and not for one token at a time."""
         reads_text = self.text_scorer is not None and self.text_scorer.reads_context
-        return not (reads_text and self.weight is None and self.has_default_steps)
+        return not (reads_text and self.is_automatic)
 
     @property
     def has_goal(self) -> bool:
@@ -116,14 +118,18 @@ class GuideSpec:
             )
         active = np.isin(np.arange(steps), inside[:: self.every])
         scale = next(x for x in (self.weight, self.strength, default_scale) if x is not None)
-        is_weighted = self.weight is not None
+        by_hand: Rule = "strength" if self.weight is None else "weight"
+        rule: Rule = "automatic" if self.is_automatic else by_hand
         met_at = np.float32(self.text_scorer.met_at if self.text_scorer else math.inf)
         steps_and_goal = active, active, np.int32(1), met_at
-        return BoundGuide(self.params, jnp.float32(scale), *steps_and_goal, self.score, is_weighted)
+        return BoundGuide(self.params, jnp.float32(scale), *steps_and_goal, self.score, rule)
 
 
 class Guide:
     """Steers sampling toward a higher `score(draft)`, which is written in JAX.
+
+    By default the gradient chooses among the tokens that the model finds plausible, which keeps the
+    text fluent. With any of the last four arguments it is added as it is, with no safeguard.
 
     Args:
         score: A differentiable function from a `Draft` to one number.

@@ -4,8 +4,6 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from ssd_jax.guidance.guide import DEFAULT_STRENGTH
-
 _PLAUSIBLE = 0.05  # the least probability, as a share of the best token's
 
 
@@ -30,10 +28,8 @@ def tilt(
     context: Int[Array, " capacity"],
     length: Int[Array, ""],
 ) -> Float[Array, "block vocab"]:
-    """The shift of one row's logits. Only strength beyond the default's escapes the safeguards."""
-    guarded = jnp.minimum(strength, DEFAULT_STRENGTH)
-    safe = _among_plausible(_once_each(gain, logits, context, length), logits)
-    return guarded * safe + (strength - guarded) * gain
+    """The shift of one row's logits: the scaled gain, less what would make the text degenerate."""
+    return _among_plausible(_once_each(strength * gain, logits, context, length), logits)
 
 
 def _once_each(
@@ -46,7 +42,7 @@ def _once_each(
     size = logits.shape[1]
     seen = jnp.where(jnp.arange(len(context)) < length, context, size)
     is_new = jnp.ones(size, bool).at[seen].set(False, mode="drop")
-    fit = jax.nn.log_softmax(logits) + DEFAULT_STRENGTH * gain
+    fit = jax.nn.log_softmax(logits) + gain
     is_best_place = fit == fit.max(axis=0, keepdims=True)
     return jnp.where(is_best_place & is_new[None], gain, jnp.minimum(gain, 0))
 
@@ -56,5 +52,5 @@ def _among_plausible(
 ) -> Float[Array, "block vocab"]:
     """An implausible token gets the least gain of the plausible ones, so it never gains on them."""
     is_plausible = logits >= logits.max(axis=1, keepdims=True) + jnp.log(_PLAUSIBLE)
-    least = gain.min(axis=1, keepdims=True, where=is_plausible, initial=1)
+    least = gain.min(axis=1, keepdims=True, where=is_plausible, initial=jnp.inf)
     return jnp.where(is_plausible, gain, jnp.minimum(gain, least))

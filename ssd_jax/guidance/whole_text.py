@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,28 +16,25 @@ from ssd_jax.nn.padding import bucket
 _SHORTEST_BLOCK = 16
 
 
-def _draft(guide: BoundGuide, probs: Float[Array, "block vocab"], start: Array, target) -> Draft:
-    return Draft(probs, start[None], jnp.int32(1), jnp.float32(0), guide.params, target)
+def _score_of(
+    probs: Float[Array, "block vocab"], guide: BoundGuide, start: Int[Array, ""], target: Any
+) -> Float[Array, ""]:
+    draft = Draft(probs, start[None], jnp.int32(1), jnp.float32(0), guide.params, target)
+    return guide.value(draft)
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _value(
-    size: int, guide: BoundGuide, tokens: Int[Array, " block"], start: Array, target
-) -> Array:
-    return guide.value(_draft(guide, jax.nn.one_hot(tokens, size), start, target))
+def _value(size: int, tokens: Int[Array, " block"], *others: Any) -> Float[Array, ""]:
+    return _score_of(jax.nn.one_hot(tokens, size), *others)
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _gradient(
-    size: int, guide: BoundGuide, tokens: Int[Array, " block"], start: Array, target
-) -> Array:
-    return jax.grad(lambda x: guide.value(_draft(guide, x, start, target)))(
-        jax.nn.one_hot(tokens, size)
-    )
+def _gradient(size: int, tokens: Int[Array, " block"], *others: Any) -> Float[Array, "block vocab"]:
+    return jax.grad(_score_of)(jax.nn.one_hot(tokens, size), *others)
 
 
 class WholeTextScore:
-    """The sum of the guides' scores for the prompt at `index`. A goal counts only until it is met."""
+    """The sum of the guides' scores for the prompt at `index`. A goal counts until it is met."""
 
     def __init__(self, specs: Sequence[GuideSpec], tokenizer: Tokenizer, index: int) -> None:
         self._specs, self._tokenizer, self._index = specs, tokenizer, index
@@ -62,4 +60,4 @@ class WholeTextScore:
         if spec.text_scorer:
             guide = guide.replace(params=spec.text_scorer.params_for(tokenizer, len(tokens)))
         target = None if spec.targets is None else spec.targets[self._index]
-        return tokenizer.vocab_size, guide, np.array(tokens), np.int32(tokenizer.start_id), target
+        return tokenizer.vocab_size, np.array(tokens), guide, np.int32(tokenizer.start_id), target

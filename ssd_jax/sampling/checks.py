@@ -17,7 +17,7 @@ from ssd_jax.sampling.batching import Pipeline, Row, write
 from ssd_jax.utils.errors import InputError
 
 MAX_ATTEMPTS = 100
-_GUIDED_ATTEMPTS, _CONSTRAINED_ATTEMPTS = 4, 16  # an attempt with a gradient costs far more
+_GUIDED_ATTEMPTS, _CONSTRAINED_ATTEMPTS = 6, 16  # an attempt with a gradient costs far more
 _NUMBERS_PER_ATTEMPT = 2**24  # more than a request's samples, so no two attempts share their keys
 _USUAL_SURPRISE = 4.0  # in nats beyond the entropy; the head's own samples seldom exceed it
 
@@ -35,7 +35,7 @@ def can_check(model: Model, request: GenerationRequest) -> bool:
 
 
 def default_attempts(model: Model, request: GenerationRequest) -> int:
-    """A guide with a strength or a weight is being studied, so its samples are left as they are."""
+    """A guide with settings of its own is being studied, so its samples are left as they are."""
     is_tuned = any(guide.steers and not guide.is_automatic for guide in request.guides)
     if is_tuned or request.particles > 1 or not can_check(model, request):
         return 1

@@ -45,7 +45,7 @@ def check_edit(
             "give it a template with a gap there."
         )
     request = check_request(model, texts, **arguments)
-    is_tuned = any(not (x.is_automatic and x.has_default_steps) for x in request.guides)
+    is_tuned = not all(guide.is_automatic for guide in request.guides)
     searches = request.best_of > 1 or request.particles > 1 or arguments.get("attempts")
     refuse_conflicts(
         {
