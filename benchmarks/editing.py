@@ -1,6 +1,8 @@
 """Edits held-out reviews toward the other label, and has an outside classifier judge them.
 
-python -m benchmarks.editing REVIEWS
+    python -m benchmarks.editing REVIEWS
+
+An edit counts only if it keeps at least half of the review's words.
 """
 
 import difflib

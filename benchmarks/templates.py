@@ -43,11 +43,10 @@ SETTINGS: dict[str, dict[str, Any]] = {
     "Diffusion": {"verify": False},
     "Diffusion, no check": {"verify": False, "attempts": 1},
 }
-KEPT = frozenset(
-    """a an the and but or if that which who where it its they you there is are has have be not no
+_FUNCTION_WORDS_AND_VERBS = """a an the and but or if that which who where it its they you there is are has have be not no
     in on at by of for with near to from called named located serves offers provides serving
-    offering providing try visit want . ,""".split()
-)
+    offering providing try visit want . ,"""
+KEPT = frozenset(_FUNCTION_WORDS_AND_VERBS.split())
 _REACH = 2  # items on each side of a join
 _FEWEST = 2  # occurrences, since people make mistakes too
 

@@ -38,8 +38,9 @@ GROUPS = {
     "trained": ["accelerator", "survival", "training"],  # and every test that uses `finished_run`
     "toy": ["extending", "pushing", "research", "settings"],
     "random": ["controls", "guidance", "hub", "sampling", "saved_work"],
+    "steered": ["automatic_rule", "editing", "rewards", "text_guides"],
 }
-LONGEST = ["trained", "random", "toy", "released_files", "notebooks", "diffusion_lm"]
+LONGEST = ["trained", "random", "toy", "steered", "released_files", "notebooks", "diffusion_lm"]
 
 
 def group_of(item):

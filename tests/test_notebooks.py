@@ -55,7 +55,6 @@ def test_sample_and_steer(tmp_path, shallow_classifier):
         "sample_and_steer.ipynb",
         tmp_path,
         CLASSIFIER=f"CLASSIFIER = {str(shallow_classifier)!r}",
-        settings="settings.update(steps=4)",
     )
     samples = re.findall("^The Eagle is.+", printed, re.MULTILINE)
     assert len(samples) >= 16 and len(pictures) == 1
