@@ -44,8 +44,8 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("trainset", type=Path)
-    parser.add_argument("--goals", type=int, default=20)
-    parser.add_argument("--num_samples", type=int, default=8, help="for each goal")
+    parser.add_argument("--goals", type=int, default=40)
+    parser.add_argument("--num_samples", type=int, default=5, help="for each goal")
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
 
@@ -57,7 +57,7 @@ def main() -> None:
     print(f"Unguided, the goals are met in {np.mean(rates):.2%}, and at most {max(rates):.2%}.")
     print(f"{rates.count(0)} of them are met by none of {UNGUIDED_SAMPLES:,} samples.")
 
-    rows = []
+    rows, is_seen = [], np.array(rates) > 0
     for name, settings in ("16 particles", {}), ("Best of 16", {"best_of": 16}):
         met, samples, began = [], [], time.perf_counter()
         for number, goal in enumerate(goals):
@@ -70,9 +70,12 @@ def main() -> None:
         seconds = (time.perf_counter() - began) / len(samples)
         known = e2e.known_4grams(samples, args.trainset)
         error = np.std(met, ddof=1) / np.sqrt(len(met))
-        rows.append([name, 100 * np.mean(met), 100 * error, known, seconds])
+        shares = np.mean(met), error, *(np.mean(met, where=x) for x in (is_seen, ~is_seen))
+        calls = np.mean([each.network_calls for each in samples])
+        rows.append([name, *(100 * x for x in shares), known, calls, seconds])
         print(f"{name}, for {', '.join(goals[0])}:", *(x.text for x in samples[:4]), sep="\n  ")
-    headers = ["", "Goal met, %", "Standard error", "Known 4-grams, %", "Seconds a sample"]
+    headers = ["", "Goal met, %", "Standard error", "Of goals seen unguided", "Of the others"]
+    headers += ["Known 4-grams, %", "Network calls", "Seconds a sample"]
     print(tabulate(rows, headers, "github", floatfmt=".2f"))
 
 

@@ -213,7 +213,7 @@ class LanguageModel:
                 a number for each. Higher is better, and several rewards are summed.
             particles: The candidates of each sample, which are resampled by the rewards as they are
                 written. There are 16 by default if there are rewards and no `best_of`.
-            resample_every: The tokens between resamplings: 2, rounded up to whole blocks.
+            resample_every: The tokens between resamplings: 1, rounded up to whole blocks.
             attempts: The most times that a steered sample is drawn, until it has its labels and is
                 fluent. 1 turns this check off, as does a guide with settings of its own.
         """

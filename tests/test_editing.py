@@ -67,7 +67,10 @@ def test_the_command_edits_a_file(model, shallow_classifier, tmp_path):
         f"--model {tmp_path}/model --edits {tmp_path}/texts.txt --output {tmp_path}/out.jsonl "
         f"--classifier {shallow_classifier} --label neutral --amount 0.2".split()
     )
-    rows, reward = read_rows(tmp_path / "out.jsonl"), ssd_jax.Classifier(shallow_classifier).reward(1)
+    rows, reward = (
+        read_rows(tmp_path / "out.jsonl"),
+        ssd_jax.Classifier(shallow_classifier).reward(1),
+    )
     assert [row["original"] for row in rows] == texts
     assert (reward([row["text"] for row in rows]) > reward(texts)).all()
 

@@ -94,9 +94,9 @@ def test_each_particle_has_its_share_of_copies_at_any_scale_of_reward(seed):
     weights = resampling_weights(rewards)
     for scaled in (1e-200 * rewards, 1e200 * rewards, rewards + 100):
         np.testing.assert_allclose(resampling_weights(scaled), weights)
-    copies = np.bincount(systematic_resample(weights, rng.random()), minlength=12)
+    copies = np.bincount(systematic_resample(weights, 12, rng.random()), minlength=12)
     assert (np.abs(copies - 12 * weights / weights.sum()) < 1).all() and copies[-1] == 0
-    assert systematic_resample(resampling_weights(np.zeros(12)), rng.random()).tolist() == [
+    assert systematic_resample(resampling_weights(np.zeros(12)), 12, rng.random()).tolist() == [
         *range(12)
     ]
 

@@ -97,7 +97,9 @@ def test_an_embedder_scores_by_cosine_similarity(embedder_folder):
     embedder = ssd_jax.Embedder(embedder_folder)
     aim, text = embedder.embed(["a b c", "The food was very good"])
     assert embedder.reward("a b c")(["a b c"]) == pytest.approx([1], abs=1e-5)
-    found = drafted_score(embedder.guide("a b c", away=True), embedder, "The food", " was very good")
+    found = drafted_score(
+        embedder.guide("a b c", away=True), embedder, "The food", " was very good"
+    )
     assert found == pytest.approx(-aim @ text, abs=1e-4)
 
 
@@ -151,10 +153,15 @@ def test_pairs_match_transformers(kind, tmp_path):
         torch.manual_seed(0)
         sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
         config = transformers.BertConfig(
-            vocab_size=write_wordpiece(tmp_path), intermediate_size=8, initializer_range=0.3, **sizes
+            vocab_size=write_wordpiece(tmp_path),
+            intermediate_size=8,
+            initializer_range=0.3,
+            **sizes,
         )
         transformers.BertForSequenceClassification(config).save_pretrained(folder := tmp_path)
-    theirs, _ = their_outputs(folder, "AutoModelForSequenceClassification", *zip(*PAIRS, strict=True))
+    theirs, _ = their_outputs(
+        folder, "AutoModelForSequenceClassification", *zip(*PAIRS, strict=True)
+    )
     ours = ssd_jax.Classifier(folder)
     np.testing.assert_allclose(ours.logits(PAIRS), theirs.logits, atol=1e-4)
     found = drafted_score(ours.guide(1, before=TEXTS[0]), ours, "the food", " was cold")

@@ -97,7 +97,7 @@ def add_to(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("rewards, checks and ranking").add_argument
     add_reward_flag(add)
     add("--particles", type=int, help="candidates that the rewards resample (default: 16 with one)")
-    add("--resample_every", type=int, metavar="TOKENS", help="in whole blocks (default: 2)")
+    add("--resample_every", type=int, metavar="TOKENS", help="in whole blocks (default: 1)")
     add(
         "--attempts",
         type=int,

@@ -7,6 +7,7 @@ place under the guides' gradient, and keeps the replacement that best joins scor
 import dataclasses
 import difflib
 import math
+import os
 import re
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -30,7 +31,14 @@ _WORD = re.compile(r"\s*(?:\w+(?:['’-]\w+)*|\S)")  # or a mark, with the white
 _SENTENCE_END = re.compile(r"[.!?。！？]$")
 _LONGEST_SENTENCE = 40  # in words and marks; a longer one is edited in parts
 _LONGEST_SPAN = 3  # words that one round may remove, or put in
-K = dict(places=2, draws=16, finalists=24, worth=16.0, cost=1.5)
+_PLACES = 2  # words that a round tries to replace
+_DRAWS = 16  # continuations that the model writes from each start
+_FINALISTS = 24  # the most fluent candidates, which the guides then read
+# What a candidate's merit is made of, in nats of fluency.
+_COST_OF_A_CHANGE = 2.0
+_WORTH_OF_BEST_GAIN = 16.0
+_WORTH_OF_GOAL = 4.0
+_NEW_TOKENS_SHARE = 0.5  # of their loss; in full it would always be better to delete
 
 Words = tuple[str, ...]
 
@@ -108,6 +116,22 @@ def _spliced(words: Words, start: int, stop: int, new: Words) -> Words:
     return tuple(result)
 
 
+def _harm(
+    old: list[int],
+    old_losses: Float[np.ndarray, " old"],
+    new: list[int],
+    new_losses: Float[np.ndarray, " new"],
+) -> float:
+    """The loss of the tokens put in, and the rise in the loss of those after them.
+
+    A comparison of whole likelihoods would reward the removal of any rare word.
+    """
+    start = len(os.path.commonprefix([old, new]))  # type: ignore[type-var]
+    kept = len(os.path.commonprefix([old[start:][::-1], new[start:][::-1]]))  # type: ignore[type-var]
+    rises = new_losses[len(new) - kept :] - old_losses[len(old) - kept :]
+    return _NEW_TOKENS_SHARE * new_losses[start : len(new) - kept].sum() + rises.clip(0).sum()
+
+
 def _linear_score(draft: Draft) -> Float[Array, ""]:
     return (draft.probs @ draft.target).sum()
 
@@ -143,21 +167,22 @@ class _Editor:
         candidates = [x for x, changed in changes.items() if x and spent < changed <= allowed]
         if not candidates:
             return None
-        merits = self._fluencies(candidates) - K["cost"] * np.array(
-            [changes[x] for x in candidates]
-        )
-        finalists = np.argsort(-merits, kind="stable")[: K["finalists"]]
-        gains = self._score([_joined(candidates[n]) for n in finalists]) - score
-        if not gains.max() > 0:
+        sizes = np.array([changes[x] for x in candidates])
+        merits = -self._harms(words, candidates) - _COST_OF_A_CHANGE * sizes
+        finalists = np.argsort(-merits, kind="stable")[:_FINALISTS]
+        scores = self._score([_joined(candidates[n]) for n in finalists])
+        if not (gains := scores - score).max() > 0:
             return None
-        merits = np.where(gains > 0, merits[finalists] + K["worth"] * gains / gains.max(), -np.inf)
+        worth = _WORTH_OF_BEST_GAIN * gains / gains.max()
+        worth += _WORTH_OF_GOAL * (scores >= self._score.met_at)
+        merits = np.where(gains > 0, merits[finalists] + worth, -np.inf)
         return candidates[finalists[merits.argmax()]]
 
     def _candidates(self, words: Words) -> Iterator[Words]:
         """Rewrites the text round each of the words without which it would score best."""
         without = self._score([_joined(words[:n] + words[n + 1 :]) for n in range(len(words))])
         without[[not word[-1].isalnum() for word in words]] = -np.inf
-        worst = np.argsort(-without, kind="stable")[: K["places"]].tolist()
+        worst = np.argsort(-without, kind="stable")[:_PLACES].tolist()
         spans = sorted({(max(n - back, 0), n) for n in worst for back in (0, 1)})
         for (start, last), written in zip(spans, self._continuations(words, spans), strict=True):
             fills = dict.fromkeys(x[:size] for x in written for size in range(_LONGEST_SPAN + 1))
@@ -172,11 +197,13 @@ class _Editor:
         places = [len(tokenizer.encode(_joined(words[:last]))) for _, last in spans]
         guide = Guide(_linear_score, targets=gradient[np.minimum(places, len(gradient) - 1)])
         settings = {name: getattr(self._request.settings, name) for name in self._request.chosen}
+        if not settings and model.config.sample.verify:  # a guide of this kind would mean diffusion
+            settings = {"next_token": True}
         request = check_request(
             model,
             prompts,
             guides=[guide],
-            num_samples=K["draws"],
+            num_samples=_DRAWS,
             max_new_tokens=8,
             attempts=1,
             seed=int(self._rng.integers(2**32)),
@@ -187,15 +214,17 @@ class _Editor:
         for number, sample in enumerate(samples_of(assemble(model, request))):
             self.calls += sample.network_calls
             new = _WORD.findall(sample.text.split("\n")[0])
-            written[number // K["draws"]].append(tuple(new if sample.ended else new[:-1]))
+            written[number // _DRAWS].append(tuple(new if sample.ended else new[:-1]))
         return written
 
-    def _fluencies(self, candidates: Sequence[Words]) -> Float[np.ndarray, " candidates"]:
+    def _harms(self, words: Words, candidates: Sequence[Words]) -> Float[np.ndarray, " candidates"]:
+        """How much less fluent than `words` each candidate is, by the next-token head."""
         model = self._model
         if (head := next_token_head(model)) is None:
             return np.zeros(len(candidates))
-        texts = model.tokenizer.encode([_joined(each) for each in candidates])
+        texts = model.tokenizer.encode([_joined(each) for each in (words, *candidates)])
         start, end = model.tokenizer.start_id, model.tokenizer.end_id
         rows = [[*text, end] for text in texts]
         losses = losses_after(head, [[start]] * len(rows), rows, model.config.model.max_length)
-        return -np.array([each.sum() for each in losses])
+        before, *after = zip(rows, losses, strict=True)
+        return np.array([_harm(*before, *each) for each in after])

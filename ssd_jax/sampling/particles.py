@@ -1,6 +1,6 @@
 """Steers by rewards that have no gradient, by resampling, after FK Steering (arXiv 2501.06848).
 
-A sample's particles are written a few tokens at a time. Between those stages, the host scores
+A sample's particles are written a token or a block at a time. Between those stages, the host scores
 their texts, and replaces the worse ones with copies of the better, which then go their own ways.
 """
 
@@ -18,22 +18,23 @@ from ssd_jax.sampling.checks import disfluency, shortfalls, whole_texts
 
 MAX_PARTICLES = 1000
 DEFAULT_PARTICLES = 16
-_TOKENS_PER_STAGE = 2
-_PRESSURE = 1.0
+_PRESSURE = 2.0  # in nats for each standard deviation of the rewards
 
 
 def resampling_weights(rewards: Float[np.ndarray, " n"]) -> Float[np.ndarray, " n"]:
-    """exp(reward / deviation), so that the rewards' scale needs no tuning. -inf gets no weight."""
+    """Depends on standardized rewards, so their scale needs no tuning. -inf gets no weight."""
     if not (is_allowed := np.isfinite(rewards)).any():
         return np.ones(len(rewards))
     scaled = rewards / (np.abs(rewards[is_allowed]).max() or 1)  # or a square might overflow
     return np.exp(_PRESSURE * (scaled - scaled.max()) / (scaled[is_allowed].std() or 1))
 
 
-def systematic_resample(weights: Float[np.ndarray, " n"], offset: float) -> Int[np.ndarray, " n"]:
-    """The parent of each new particle. With equal weights, every particle is its own."""
-    ends = np.cumsum(weights) * len(weights) / weights.sum()
-    parents = np.searchsorted(ends, np.arange(len(weights)) + offset, side="right")
+def systematic_resample(
+    weights: Float[np.ndarray, " n"], count: int, offset: float
+) -> Int[np.ndarray, " {count}"]:
+    """The parent of each of `count` new particles, in proportion to the weights."""
+    ends = np.cumsum(weights) * count / weights.sum()
+    parents = np.searchsorted(ends, np.arange(count) + offset, side="right")
     return np.minimum(parents, np.flatnonzero(weights)[-1])
 
 
@@ -44,22 +45,31 @@ class _Population:
         self._pipeline, count = pipeline, pipeline.request.particles
         self._rng = np.random.default_rng([pipeline.request.seed, wanted.prompt, wanted.sample])
         self._finished: list[tuple[Continuation, float]] = []
+        self._idle: list[Row] = []
         self.rows = [
             Row.begin(pipeline, Continuation(wanted.prompt, wanted.sample * count + number))
             for number in range(count)
         ]
 
     def resample(self) -> None:
-        """Sets the finished particles aside, and resamples the others among themselves."""
+        """Sets the finished texts aside, and resamples the others among themselves."""
         rewards = self._rewards([row.continuation for row in self.rows])
-        scored = list(zip(self.rows, rewards, strict=True))
-        self._finished += [(row.continuation, x) for row, x in scored if row.is_finished]
-        live = [row for row in self.rows if not row.is_finished]
-        self.rows = []
-        if live:
-            weights = resampling_weights(rewards[[not row.is_finished for row, _ in scored]])
-            parents = systematic_resample(weights, self._rng.random())
-            self.rows = [row.copy_of(live[n]) for row, n in zip(live, parents, strict=True)]
+        for row, reward in zip(self.rows, rewards, strict=True):
+            if row.is_finished:
+                self._finished.append((row.continuation, reward))
+                blank = Continuation(row.continuation.prompt, row.continuation.sample)
+                self._idle.append(Row.begin(self._pipeline, blank))
+        rewards = rewards[[not row.is_finished for row in self.rows]]
+        self.rows = live = [row for row in self.rows if not row.is_finished]
+        if not live:
+            return
+        # A finished text's place is worth using again only while the others can match it.
+        if all(rewards.max() >= reward for _, reward in self._finished):
+            self.rows, self._idle = live + self._idle, []
+        parents = systematic_resample(
+            resampling_weights(rewards), len(self.rows), self._rng.random()
+        )
+        self.rows = [row.copy_of(live[n]) for row, n in zip(self.rows, parents, strict=True)]
 
     def best(self) -> Continuation:
         """The finished text with the highest reward. Of several, the first that passes checks."""
@@ -80,8 +90,7 @@ class _Population:
 def write_with_particles(pipeline: Pipeline, wanted: list[Continuation]) -> Iterator[Continuation]:
     """Writes all the samples' particles in shared batches, and yields each sample's best."""
     populations = [_Population(pipeline, each) for each in wanted]
-    tokens = pipeline.request.resample_every or _TOKENS_PER_STAGE
-    blocks = math.ceil(tokens / pipeline.sampler.block_size)
+    blocks = math.ceil((pipeline.request.resample_every or 1) / pipeline.sampler.block_size)
     while unfinished := [each for each in populations if each.rows]:
         write(pipeline, [row for each in unfinished for row in each.rows], blocks)
         for each in unfinished:
