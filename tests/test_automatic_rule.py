@@ -74,8 +74,8 @@ def test_a_guide_in_plain_python_points_to_rewards(model):
 @pytest.mark.parametrize(
     "settings, uses_head, attempts",
     [
-        ({}, True, 6),
-        ({"context": False}, False, 6),
+        ({}, True, 8),
+        ({"context": False}, False, 8),
         ({"strength": 8}, False, 1),
         ({"weight": 100}, False, 1),
         ({"during": (0, 0.5)}, False, 1),

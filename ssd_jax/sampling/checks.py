@@ -7,6 +7,7 @@ whole text: each guiding classifier for its label, and the next-token head for f
 import contextlib
 import dataclasses
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 from jaxtyping import Float
@@ -17,7 +18,7 @@ from ssd_jax.sampling.batching import Pipeline, Row, write
 from ssd_jax.utils.errors import InputError
 
 MAX_ATTEMPTS = 100
-_GUIDED_ATTEMPTS, _CONSTRAINED_ATTEMPTS = 6, 16  # an attempt with a gradient costs far more
+_GUIDED_ATTEMPTS, _CONSTRAINED_ATTEMPTS = 8, 16  # an attempt with a gradient costs far more
 _NUMBERS_PER_ATTEMPT = 2**24  # more than a request's samples, so no two attempts share their keys
 _USUAL_SURPRISE = 4.0  # in nats beyond the entropy; the head's own samples seldom exceed it
 
@@ -69,8 +70,14 @@ def shortfalls(pipeline: Pipeline, written: Sequence[Continuation]) -> Float[np.
     for guide in pipeline.request.guides:
         if (scorer := guide.text_scorer) and guide.has_goal and guide.steers:
             scores = scorer.score_texts(whole_texts(pipeline, written))
-            total += np.maximum(scorer.met_at - scores, 0)
+            is_short = scores < scorer.met_at
+            total[is_short] += _log_odds(scorer.met_at) - _log_odds(scores[is_short])
     return total
+
+
+def _log_odds(log_prob: Any) -> Any:
+    """Unlike log-probabilities, these tell 0.9 from 0.99 as clearly as 0.01 from 0.1."""
+    return log_prob - np.log(-np.expm1(log_prob))
 
 
 def write_until_passed(pipeline: Pipeline, wanted: list[Continuation]) -> Iterator[Continuation]:
