@@ -43,7 +43,8 @@ SETTINGS: dict[str, dict[str, Any]] = {
     "Diffusion": {"verify": False},
     "Diffusion, no check": {"verify": False, "attempts": 1},
 }
-_FUNCTION_WORDS_AND_VERBS = """a an the and but or if that which who where it its they you there is are has have be not no
+_FUNCTION_WORDS_AND_VERBS = """
+    a an the and but or if that which who where it its they you there is are has have be not no
     in on at by of for with near to from called named located serves offers provides serving
     offering providing try visit want . ,"""
 KEPT = frozenset(_FUNCTION_WORDS_AND_VERBS.split())

@@ -4,13 +4,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import ONE_LAYER, VOCAB, random_model, tiny_config
+from helpers import ONE_LAYER, VOCAB, random_model, step_at, tiny_config
 
 import ssd_jax
 from ssd_jax.api import model_of
 from ssd_jax.guidance import gradient
 from ssd_jax.guidance.guide import spec_of
+from ssd_jax.guidance.projection import TokenPrediction
 from ssd_jax.guidance.tilt import tilt
+from ssd_jax.protocols import Context
 from ssd_jax.sampling.request import check_request
 
 
@@ -32,15 +34,19 @@ def test_the_rule_raises_a_token_once_and_only_where_it_is_plausible(seed):
         assert row[~plausible].max() <= row[plausible].min()
 
 
-def test_a_guide_rests_once_its_goal_is_met():
-    guide = spec_of(ssd_jax.Guide(lambda draft: draft.probs[0, 0])).bind(steps=1)
+def test_a_guide_stops_for_good_once_its_goal_is_met():
+    spec = spec_of(ssd_jax.Guide(lambda draft: draft.probs[0, 0]))
+    guidance = gradient.LogitGuidance((spec.bind(steps=1).replace(met_at=0.3),))
+    step = step_at(0, np.zeros(2), Context(jnp.ones((2, 4), int), jnp.ones(2, int)))
 
     @jax.jit
-    def largest_gain(met_at):
-        row = jnp.zeros((2, 4)), jnp.zeros(3, int), 1, None
-        return gradient._gradient(guide.replace(met_at=met_at), 1.0, *row)[0].max()
+    def is_shifted(logits, states):
+        prediction, states = guidance(TokenPrediction(logits, 1.0, None, None), step, states)
+        return (prediction.logits != logits).any(axis=(1, 2)), states
 
-    assert (largest_gain(0.3), largest_gain(0.2)) == (1, 0)  # the score is 0.25
+    flat = jnp.zeros((2, 1, 4))  # which scores 0.25
+    first, states = is_shifted(flat.at[1, 0, 0].set(1), gradient.first_states([spec], 2, (1, 4)))
+    assert first.tolist() == is_shifted(flat, states)[0].tolist() == [True, False]
 
 
 def test_a_block_takes_three_gradients_and_padding_takes_none(model, caplog, monkeypatch):
@@ -78,7 +84,8 @@ def test_a_guide_in_plain_python_points_to_rewards(model):
         ({"context": False}, False, 8),
         ({"strength": 8}, False, 1),
         ({"weight": 100}, False, 1),
-        ({"during": (0, 0.5)}, False, 1),
+        ({"during": (0, 1)}, False, 1),
+        ({"every": 1}, False, 1),
     ],
 )
 def test_any_setting_turns_the_rule_off(shallow_classifier, settings, uses_head, attempts):

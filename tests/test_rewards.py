@@ -12,7 +12,7 @@ from ssd_jax import sample
 from ssd_jax.api import model_of
 from ssd_jax.protocols import Continuation
 from ssd_jax.sampling import checks
-from ssd_jax.sampling.particles import resampling_weights, systematic_resample
+from ssd_jax.sampling.particles import log_weights, systematic_resample
 from ssd_jax.sampling.pipeline import assemble
 from ssd_jax.sampling.request import check_request
 
@@ -91,14 +91,12 @@ def test_rewards_are_summed_and_minus_infinity_rules_a_text_out(model):
 def test_each_particle_has_its_share_of_copies_at_any_scale_of_reward(seed):
     rng = np.random.default_rng(seed)
     rewards = np.append(rng.normal(size=11), -np.inf)
-    weights = resampling_weights(rewards)
+    weights = np.exp(log_weights(rewards))
     for scaled in (1e-200 * rewards, 1e200 * rewards, rewards + 100):
-        np.testing.assert_allclose(resampling_weights(scaled), weights)
+        np.testing.assert_allclose(np.exp(log_weights(scaled)), weights)
     copies = np.bincount(systematic_resample(weights, 12, rng.random()), minlength=12)
     assert (np.abs(copies - 12 * weights / weights.sum()) < 1).all() and copies[-1] == 0
-    assert systematic_resample(resampling_weights(np.zeros(12)), 12, rng.random()).tolist() == [
-        *range(12)
-    ]
+    assert systematic_resample(np.ones(12), 12, rng.random()).tolist() == [*range(12)]
 
 
 @pytest.mark.parametrize(
@@ -127,6 +125,7 @@ def test_a_bad_reward(model, reward, message):
         ({"rewards": [len], "particles": 1}, "Set particles or best_of"),
         ({"rewards": [len], "particles": 1001}, "1,000"),
         ({"rewards": [len], "attempts": 2}, "attempts or particles"),
+        ({"rewards": [len], "verify": True, "temperature": 0}, "all be the same"),
         ({"particles": 4}, "something to choose by"),
         ({"resample_every": 4}, "is for particles"),
         ({"attempts": 4}, "needs a classifier"),

@@ -63,11 +63,12 @@ class Output:
         if (version := before.get("format_version", 1)) > _FORMAT_VERSION:
             raise InputError(f"{self._path} was begun by a later ssd_jax. Upgrade to finish it.")
         if version == 1 and self._job.get(CLASSIFIERS):
-            log.warning(
-                f"{self._path} is too old to tell if its classifiers have changed. If a guide has "
-                "no --guidance flag, the new rows follow another rule than the old ones."
-            )
+            log.warning(f"{self._path} is too old to tell if its classifiers have changed.")
             before[CLASSIFIERS] = self._job[CLASSIFIERS]
+        if version == 1 and any(map(self._job.get, (CLASSIFIERS, "--require", "--template"))):
+            log.warning(
+                f"Steering has changed since {self._path} was begun, so its rows may differ."
+            )
         if changed := [name for name in self._job if before.get(name) != self._job[name]]:
             raise InputError(
                 f"{self._path} is part of a job with another {' and '.join(changed)}. Run that "

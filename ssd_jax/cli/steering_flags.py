@@ -2,7 +2,9 @@
 
 import argparse
 import functools
+import zlib
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import ssd_jax
@@ -169,11 +171,14 @@ def guides_and_rewards(args: argparse.Namespace) -> tuple[list["ssd_jax.Guide"],
 
 def reward_functions(names: list[str] | None) -> list[Any]:
     """Runs each file once, and finds the functions that `--reward` names."""
+    from ssd_jax.guidance.rewards import KnownReward  # after --help, since it imports JAX
+
     functions, run = [], functools.cache(import_file)
     for file, _, name in (each.rpartition(":") for each in names or []):
         if not file or not name.isidentifier():
             raise InputError("--reward takes a file and a function in it, as in mine.py:score.")
-        if name not in run(file):
+        if not callable(run(file).get(name)):
             raise InputError(f"{file} has no function {name}.")
-        functions.append(run(file)[name])
+        checksum = functools.partial(zlib.crc32, Path(file).expanduser().read_bytes())
+        functions.append(KnownReward(name, run(file)[name], checksum))
     return functions

@@ -136,6 +136,8 @@ def _claim(folder: Path, about: Mapping[str, Any]) -> None:
     if record.exists():
         with explained(f"{record} is damaged", "Give another folder."):
             before = dict(json.loads(record.read_text(encoding="utf-8")))
+        if _OTHER_INPUTS not in before and before.get("classifier"):
+            log.warning(f"Steering has changed since {folder} was begun, so its points may differ.")
         before.setdefault(_OTHER_INPUTS, now[_OTHER_INPUTS])  # which release 0.1 didn't record
         if changed := [name for name in now if before.get(name) != now[name]]:
             raise InputError(

@@ -31,6 +31,7 @@ class GuideState(NamedTuple):
     target: Any
     has_gradient: Bool[ArrayLike, " batch"]  # whether any gradient so far was other than zero
     gain: Float[ArrayLike, "batch block vocab"] | None = None  # the last gradient, kept for reuse
+    is_met: Bool[ArrayLike, " batch"] | None = None  # its goal, after which it takes no gradient
 
 
 def first_states(
@@ -39,7 +40,7 @@ def first_states(
     """Each guide's state for every prompt. `block` is the shape of the logits that it steers."""
     zeros = np.broadcast_to(np.float32(0), (prompts, *block)) if block else None
     unseen = np.zeros(prompts, bool)
-    return tuple(GuideState(x.targets, unseen, zeros if x.is_automatic else None) for x in specs)
+    return tuple(GuideState(x.targets, unseen, *(zeros, unseen) * x.is_automatic) for x in specs)
 
 
 class GradientCheck:
@@ -122,15 +123,18 @@ def _shift(
     logits, (tokens, lengths) = prediction.logits, step.context
     is_writing = jnp.ones(len(logits), bool) if step.is_writing is None else step.is_writing
     is_due = is_writing & jnp.asarray(guide.fresh)[step.number] & (step.written % guide.period == 0)
+    is_met = jnp.zeros_like(is_due) if state.is_met is None else jnp.asarray(state.is_met)
     kept = jnp.zeros_like(logits) if state.gain is None else state.gain
     gradient = functools.partial(_gradient, guide, prediction.time)
     rows = logits, tokens, lengths, state.target
-    gain, has_gradient = _on_due_rows(guide, gradient, rows, is_due, (kept, state.has_gradient))
+    before = kept, state.has_gradient, is_met
+    gain, has_gradient, is_met = _on_due_rows(guide, gradient, rows, is_due & ~is_met, before)
     state = state._replace(has_gradient=has_gradient | state.has_gradient)
     if guide.rule != "automatic":
         return guide.scale * gain, state
     shift = jax.vmap(tilt, (None, 0, 0, 0, 0))(guide.scale, gain, logits, tokens, lengths)
-    return jnp.where(jnp.asarray(guide.active)[step.number], shift, 0), state._replace(gain=gain)
+    shift = jnp.where(jnp.asarray(guide.active)[step.number], shift, 0)
+    return shift, state._replace(gain=gain, is_met=is_met)
 
 
 def _on_due_rows(
@@ -168,16 +172,16 @@ def _gradient(
     context: Int[Array, " capacity"],
     length: Int[Array, ""],
     target: Any,
-) -> tuple[Float[Array, "block vocab"], Bool[Array, ""]]:
-    """One row's gradient, in the form that its rule uses, and whether the score had any."""
+) -> tuple[Float[Array, "block vocab"], Bool[Array, ""], Bool[Array, ""]]:
+    """One row's gradient in its rule's form, whether it is other than 0, and if the goal is met."""
 
     def score(probs: Float[Array, "block vocab"]) -> Float[Array, ""]:
         return guide.value(Draft(probs, context, length, time, guide.params, target))
 
     if guide.rule == "weight":  # the SSD-LM paper's
         gradient = jax.grad(lambda x: score(jax.nn.softmax(x)))(logits)
-        return gradient, gradient.any()
+        return gradient, gradient.any(), jnp.bool(False)
     probs = jax.nn.softmax(logits)
     value, gradient = jax.value_and_grad(score)(probs)
-    rests = (guide.rule == "automatic") & (value >= guide.met_at)
-    return jnp.where(rests, 0, normalized_gain(gradient, probs)), gradient.any()
+    is_met = (guide.rule == "automatic") & (value >= guide.met_at)
+    return jnp.where(is_met, 0, normalized_gain(gradient, probs)), gradient.any(), is_met

@@ -18,6 +18,13 @@ from ssd_jax.utils.errors import InputError
 DEFAULT_STRENGTH = 8.0
 
 
+class _Default(int):
+    """Tells a default from the same number given on purpose."""
+
+
+_ALL_STEPS, _EVERY_STEP = (0.0, 1.0), _Default(1)
+
+
 class Draft(NamedTuple):
     """What a guide scores: one sample's block, as the network now predicts it."""
 
@@ -42,7 +49,7 @@ class BoundGuide(struct.PyTreeNode):
     active: Bool[ArrayLike, " steps"]  # at which it moves the prediction
     fresh: Bool[ArrayLike, " steps"]  # at which it takes a gradient; the others reuse the last
     period: Int[ArrayLike, ""]  # a block takes none unless this divides the tokens before it
-    met_at: Float[ArrayLike, ""]  # it rests while the score is at least this
+    met_at: Float[ArrayLike, ""]  # under the automatic rule, it stops once the score is this high
     score: Score = struct.field(pytree_node=False)
     rule: Rule = struct.field(pytree_node=False)
     trims_context: bool = struct.field(pytree_node=False, default=True)
@@ -81,6 +88,7 @@ class GuideSpec:
     weight: float | None
     during: tuple[float, float]
     every: int
+    is_automatic: bool  # the user gave none of those four
     text_scorer: TextScorer | None = None
     checksum: Callable[[], int] | None = None  # of a classifier's weights, to know it again by
 
@@ -88,11 +96,6 @@ class GuideSpec:
     def steers(self) -> bool:
         """False at a strength or a weight of 0, where a guide only ranks."""
         return 0 not in (self.strength, self.weight)
-
-    @property
-    def is_automatic(self) -> bool:
-        """Whether the user has left all of its settings alone."""
-        return self.strength is None and self.weight is None and self.has_default_steps
 
     @property
     def has_default_steps(self) -> bool:
@@ -151,9 +154,10 @@ class Guide:
         targets: Any = None,
         strength: float | None = None,
         weight: float | None = None,
-        during: Sequence[float] = (0.0, 1.0),
-        every: int = 1,
+        during: Sequence[float] = _ALL_STEPS,
+        every: int = _EVERY_STEP,
     ) -> None:
+        is_automatic = strength is weight is None and during is _ALL_STEPS and every is _EVERY_STEP
         if not callable(score):
             raise InputError(f"A guide's score must be a function, not {score!r}.")
         if strength is not None and weight is not None:
@@ -165,12 +169,14 @@ class Guide:
             None if x is None else check_value(f"A guide's {name}", x, float, NOT_NEGATIVE)
             for name, x in (("strength", strength), ("weight", weight))
         )
-        every = check_value("A guide's every", every, int, POSITIVE)
+        every = int(check_value("A guide's every", every, int, POSITIVE))
         ends = np.ravel(during).tolist()
         ends = [check_value("A guide's range", x, float, between(0, 1)) for x in ends]
         if len(ends) != 2 or ends[0] >= ends[1]:
             raise InputError(f"A guide's range is a start and a later stop, not {during}.")
-        self._spec = GuideSpec(score, params, targets, strength, weight, tuple(ends), every)
+        self._spec = GuideSpec(
+            score, params, targets, strength, weight, tuple(ends), every, is_automatic
+        )
 
 
 def spec_of(guide: Guide) -> GuideSpec:

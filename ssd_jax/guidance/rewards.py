@@ -1,22 +1,26 @@
 """A reward is any function from a list of texts to numbers. It needs no gradient."""
 
+import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from jaxtyping import Float
 
+from ssd_jax import parallel
 from ssd_jax.guidance.guide import Guide, spec_of
 from ssd_jax.utils.errors import InputError
 
 Reward = Callable[[list[str]], Any]
 
 
-class GuideReward(NamedTuple):
-    """The reward of a classifier or an embedder."""
+@dataclasses.dataclass(frozen=True)
+class KnownReward:
+    """A reward that a resumed job can know again: a classifier's, an embedder's or a file's."""
 
+    name: str
     score_texts: Reward
-    checksum: Callable[[], int]  # of its weights
+    checksum: Callable[[], int]  # of its weights, or of its file
 
     def __call__(self, texts: list[str]) -> Any:
         return self.score_texts(texts)
@@ -26,7 +30,7 @@ def as_reward(given: Reward | Guide) -> Reward:
     """A classifier's or an embedder's guide is a reward too."""
     if isinstance(given, Guide):
         if (spec := spec_of(given)).text_scorer and spec.checksum:
-            return GuideReward(spec.text_scorer.score_texts, spec.checksum)
+            return KnownReward("of a classifier", spec.text_scorer.score_texts, spec.checksum)
         raise InputError(
             "A Guide of your own scores a draft, and a reward scores texts. "
             "Give it in guides, or write a function of a list of texts."
@@ -42,12 +46,17 @@ def as_reward(given: Reward | Guide) -> Reward:
 def total_reward(rewards: Sequence[Reward], texts: Sequence[str]) -> Float[np.ndarray, " texts"]:
     """The sum of the rewards. Each is called once, on the distinct texts."""
     distinct = {text: index for index, text in enumerate(dict.fromkeys(texts))}
-    totals = sum((_called(x, list(distinct)) for x in rewards), np.zeros(len(distinct)))
+    totals = np.zeros(len(distinct))
+    with parallel.failing_together():
+        if parallel.is_first():  # processes must agree, and a reward may be random or costly
+            totals = sum((_called(x, list(distinct)) for x in rewards), totals)
+    totals = np.array(parallel.from_each_process(totals.tolist())[0])
     return totals[[distinct[text] for text in texts]]
 
 
 def _called(reward: Reward, texts: list[str]) -> Float[np.ndarray, " texts"]:
-    name = f"The reward {getattr(reward, '__name__', type(reward).__name__)}"
+    name = getattr(reward, "__name__", type(reward).__name__)
+    name = f"The reward {reward.name if isinstance(reward, KnownReward) else name}"
     try:
         given = reward(list(texts))
         given = list(given) if hasattr(given, "__next__") else given  # as `map` returns

@@ -12,7 +12,8 @@ from ssd_jax.guidance.guide import Draft
 from ssd_jax.nn.layers import project
 from ssd_jax.nn.text_models import TextEncoder
 
-_SURE = 0.999  # the probability at which a label counts as met
+# The probability at which a label counts as met. Classifiers give 0.999 to text that barely leans.
+_SURE = 0.9998
 
 
 class LabelGoal(struct.PyTreeNode):

@@ -13,7 +13,7 @@ from ssd_jax.data.tokenizer import Tokenizer
 from ssd_jax.guidance.guide import BoundGuide, Draft, GuideSpec
 from ssd_jax.nn.padding import bucket
 
-_SHORTEST_BLOCK = 16
+_SHORTEST_BLOCK, _LONGEST_ENCODED = 16, 64  # the second fits any pretrained encoder's window
 
 
 def _score_of(
@@ -55,7 +55,7 @@ class WholeTextScore:
 
     def _arguments(self, spec: GuideSpec, text: str) -> tuple:
         tokenizer, guide = self._tokenizer, spec.bind(steps=1)
-        tokens = tokenizer.encode(text)
+        tokens = tokenizer.encode(text)[: _LONGEST_ENCODED if spec.text_scorer else None]
         tokens += [tokenizer.end_id] * (max(bucket(len(tokens)), _SHORTEST_BLOCK) - len(tokens))
         if spec.text_scorer:
             guide = guide.replace(params=spec.text_scorer.params_for(tokenizer, len(tokens)))

@@ -28,12 +28,13 @@ from ssd_jax.utils.errors import InputError
 DEFAULT_AMOUNT = 0.5
 _MAX_CHARACTERS = 20_000
 _WORD = re.compile(r"\s*(?:\w+(?:['’-]\w+)*|\S)")  # or a mark, with the white space before it
-_SENTENCE_END = re.compile(r"[.!?。！？]$")
 _LONGEST_SENTENCE = 40  # in words and marks; a longer one is edited in parts
 _LONGEST_SPAN = 3  # words that one round may remove, or put in
+_ENOUGH = 0.99  # a label's probability, at which editing stops
+_PLAIN = 0.999  # and that at which a candidate has reached the goal
 _PLACES = 2  # words that a round tries to replace
 _DRAWS = 16  # continuations that the model writes from each start
-_FINALISTS = 24  # the most fluent candidates, which the guides then read
+_FINALISTS = 24  # the most fluent candidates, which the guides then read; with no head, all
 # What a candidate's merit is made of, in nats of fluency.
 _COST_OF_A_CHANGE = 2.0
 _WORTH_OF_BEST_GAIN = 16.0
@@ -93,7 +94,8 @@ def _sentences(text: str) -> list[Words]:
     sentences: list[list[str]] = [[]]
     for word in _WORD.findall(text):
         last = sentences[-1]
-        has_ended = last and _SENTENCE_END.search(last[-1]) and word[0].isspace()
+        stop = last[-1][-1] if last else " "
+        has_ended = stop in "。！？" or (stop in ".!?" and word[0].isspace())
         if has_ended or len(last) == _LONGEST_SENTENCE:
             sentences.append([])
         sentences[-1].append(word)
@@ -140,6 +142,7 @@ class _Editor:
     def __init__(self, model: Model, request: GenerationRequest, index: int, sample: int) -> None:
         self._model, self._request, self.calls = model, request, 0
         self._score = WholeTextScore(request.guides, model.tokenizer, index)
+        self._head = next_token_head(model)
         self._rng = np.random.default_rng([request.seed, index, sample])
 
     def edit(self, text: str, amount: float) -> str:
@@ -148,20 +151,22 @@ class _Editor:
         words = sum(word[-1].isalnum() for each in sentences for word in each)
         allowed = max(math.floor(amount * words), amount > 0)
         for index in np.argsort(self._score([_joined(x) for x in sentences]), kind="stable"):
-            whole = _joined([word for each in sentences for word in each])
-            if not allowed or self._score([whole])[0] >= self._score.met_at:
-                break
             before = sentences[index]
-            while better := self._improved(sentences[index], before, allowed):
+            while allowed and not self._is_enough([word for each in sentences for word in each]):
+                if not (better := self._improved(sentences[index], before, allowed)):
+                    break
                 sentences[index] = better
             allowed -= changed_words(before, sentences[index])
         return "".join(word for each in sentences for word in each) + text[len(text.rstrip()) :]
+
+    def _is_enough(self, words: Sequence[str]) -> bool:
+        return self._score([_joined(words)])[0] >= self._score.met_at + math.log(_ENOUGH)
 
     def _improved(self, words: Words, original: Words, allowed: int) -> Words | None:
         """The sentence after one more replacement, or None if it needs none or none helps."""
         (score,) = self._score([_joined(words)])
         spent = changed_words(original, words)
-        if score >= self._score.met_at or spent >= allowed:
+        if spent >= allowed or self._is_enough(words):
             return None
         changes = {x: changed_words(original, x) for x in self._candidates(words)}
         candidates = [x for x, changed in changes.items() if x and spent < changed <= allowed]
@@ -169,12 +174,14 @@ class _Editor:
             return None
         sizes = np.array([changes[x] for x in candidates])
         merits = -self._harms(words, candidates) - _COST_OF_A_CHANGE * sizes
-        finalists = np.argsort(-merits, kind="stable")[:_FINALISTS]
+        finalists = np.argsort(-merits, kind="stable")[
+            : _FINALISTS if self._head is not None else None
+        ]
         scores = self._score([_joined(candidates[n]) for n in finalists])
         if not (gains := scores - score).max() > 0:
             return None
         worth = _WORTH_OF_BEST_GAIN * gains / gains.max()
-        worth += _WORTH_OF_GOAL * (scores >= self._score.met_at)
+        worth += _WORTH_OF_GOAL * (scores >= self._score.met_at + math.log(_PLAIN))
         merits = np.where(gains > 0, merits[finalists] + worth, -np.inf)
         return candidates[finalists[merits.argmax()]]
 
@@ -197,8 +204,8 @@ class _Editor:
         places = [len(tokenizer.encode(_joined(words[:last]))) for _, last in spans]
         guide = Guide(_linear_score, targets=gradient[np.minimum(places, len(gradient) - 1)])
         settings = {name: getattr(self._request.settings, name) for name in self._request.chosen}
-        if not settings and model.config.sample.verify:  # a guide of this kind would mean diffusion
-            settings = {"next_token": True}
+        if self._request.settings.next_token:  # or a guide of this kind would mean diffusion
+            settings["next_token"] = True
         request = check_request(
             model,
             prompts,
@@ -219,8 +226,8 @@ class _Editor:
 
     def _harms(self, words: Words, candidates: Sequence[Words]) -> Float[np.ndarray, " candidates"]:
         """How much less fluent than `words` each candidate is, by the next-token head."""
-        model = self._model
-        if (head := next_token_head(model)) is None:
+        model, head = self._model, self._head
+        if head is None:
             return np.zeros(len(candidates))
         texts = model.tokenizer.encode([_joined(each) for each in (words, *candidates)])
         start, end = model.tokenizer.start_id, model.tokenizer.end_id

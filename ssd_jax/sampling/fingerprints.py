@@ -3,17 +3,13 @@
 The keys and the spellings here are stored in users' files.
 """
 
-import contextlib
 import dataclasses
-import hashlib
-import inspect
-from pathlib import Path
 from typing import Any
 
 from ssd_jax.config import extensions
 from ssd_jax.config.rules import changed_fields, stored_spelling
 from ssd_jax.data.split import Fingerprint
-from ssd_jax.guidance.rewards import GuideReward
+from ssd_jax.guidance.rewards import KnownReward
 from ssd_jax.protocols import GenerationRequest, Model
 from ssd_jax.storage.stored import checksum
 
@@ -48,17 +44,9 @@ def classifiers(request: GenerationRequest) -> list[list[int]]:
     ]
 
 
-def rewards(request: GenerationRequest) -> list[int | str]:
-    """Each reward's weights, or a hash of the file that defines it, if Python knows of one."""
-
-    def fingerprint(reward: Any) -> int | str:
-        if isinstance(reward, GuideReward):
-            return reward.checksum()
-        with contextlib.suppress(OSError, TypeError):
-            return hashlib.sha256(Path(inspect.getfile(reward)).read_bytes()).hexdigest()[:16]
-        return ""
-
-    return list(map(fingerprint, request.rewards))
+def rewards(request: GenerationRequest) -> list[int]:
+    """The checksum of each reward's weights or file."""
+    return [each.checksum() for each in request.rewards if isinstance(each, KnownReward)]
 
 
 def own_code(model: Model, request: GenerationRequest) -> list[str]:

@@ -14,19 +14,19 @@ from jaxtyping import Float, Int
 from ssd_jax.guidance.rewards import total_reward
 from ssd_jax.protocols import Continuation
 from ssd_jax.sampling.batching import Pipeline, Row, write
-from ssd_jax.sampling.checks import disfluency, shortfalls, whole_texts
+from ssd_jax.sampling.checks import can_check, disfluency, shortfalls, whole_texts
 
 MAX_PARTICLES = 1000
 DEFAULT_PARTICLES = 16
 _PRESSURE = 2.0  # in nats for each standard deviation of the rewards
 
 
-def resampling_weights(rewards: Float[np.ndarray, " n"]) -> Float[np.ndarray, " n"]:
+def log_weights(rewards: Float[np.ndarray, " n"]) -> Float[np.ndarray, " n"]:
     """Depends on standardized rewards, so their scale needs no tuning. -inf gets no weight."""
     if not (is_allowed := np.isfinite(rewards)).any():
-        return np.ones(len(rewards))
+        return np.zeros(len(rewards))
     scaled = rewards / (np.abs(rewards[is_allowed]).max() or 1)  # or a square might overflow
-    return np.exp(_PRESSURE * (scaled - scaled.max()) / (scaled[is_allowed].std() or 1))
+    return _PRESSURE * (scaled - scaled.max()) / (scaled[is_allowed].std() or 1)
 
 
 def systematic_resample(
@@ -67,17 +67,20 @@ class _Population:
         if all(rewards.max() >= reward for _, reward in self._finished):
             self.rows, self._idle = live + self._idle, []
         parents = systematic_resample(
-            resampling_weights(rewards), len(self.rows), self._rng.random()
+            np.exp(log_weights(rewards)), len(self.rows), self._rng.random()
         )
         self.rows = [row.copy_of(live[n]) for row, n in zip(self.rows, parents, strict=True)]
 
     def best(self) -> Continuation:
-        """The finished text with the highest reward. Of several, the first that passes checks."""
-        finished = sorted(self._finished, key=lambda pair: pair[0].sample)
-        highest = max(reward for _, reward in finished)
-        tied = [each for each, reward in finished if reward == highest]
-        chosen = tied[shortfalls(self._pipeline, tied).argmin() if len(tied) > 1 else 0]
-        return dataclasses.replace(chosen, calls=sum(each.calls for each, _ in finished))
+        """Weighs the rewards against the checks of other steering. If none, they break ties."""
+        pipeline, request = self._pipeline, self._pipeline.request
+        ranked = sorted(self._finished, key=lambda pair: (-pair[1], pair[0].sample))
+        tied = [pair for pair in ranked if pair[1] == ranked[0][1]]
+        finalists = ranked[: request.particles] if can_check(pipeline.model, request) else tied
+        texts, rewards = zip(*finalists, strict=True)
+        merits = log_weights(np.array(rewards))
+        best = texts[(merits - shortfalls(pipeline, texts)).argmax()]
+        return dataclasses.replace(best, calls=sum(each.calls for each, _ in ranked))
 
     def _rewards(self, written: Sequence[Continuation]) -> Float[np.ndarray, " texts"]:
         pipeline, request = self._pipeline, self._pipeline.request

@@ -102,6 +102,14 @@ def check_request(
     return request
 
 
+def _is_deterministic(model: Model, request: GenerationRequest) -> bool:
+    """Whether it writes the likeliest token each time. Greedy diffusion still has its noise."""
+    settings = request.settings
+    has_steps = "steps" not in model.family.unused_settings(settings)
+    diffuses = has_steps and not (settings.verify or settings.next_token)
+    return not diffuses and (settings.temperature == 0 or settings.projection == "greedy")
+
+
 def _with_particles(
     model: Model, request: GenerationRequest, particles: int | None, resample_every: int | None
 ) -> GenerationRequest:
@@ -123,6 +131,11 @@ def _with_particles(
             "resample_every is for particles. Set particles to 2 or more.": (
                 resample_every and particles == 1
             ),
+            f"A model of the family {model.family.name} writes all of a text at once, so it takes "
+            "no resample_every.": resample_every and not model.family.continues_text,
+            "Particles would all be the same, since this decoding is greedy.": (
+                particles > 1 and _is_deterministic(model, request)
+            ),
         }
     )
     return dataclasses.replace(request, particles=particles, resample_every=resample_every)
@@ -132,11 +145,14 @@ def _with_attempts(
     model: Model, request: GenerationRequest, attempts: int | None
 ) -> GenerationRequest:
     if attempts is None:
-        attempts = default_attempts(model, request)
+        attempts = 1 if _is_deterministic(model, request) else default_attempts(model, request)
     attempts = check_value("attempts", attempts, int, between(1, MAX_ATTEMPTS))
     refuse_conflicts(
         {
             "Give attempts or particles, not both.": attempts > 1 and request.particles > 1,
+            "Attempts would all be the same, since this decoding is greedy.": (
+                attempts > 1 and _is_deterministic(model, request)
+            ),
             "attempts draws a steered sample again if it fails a check. That needs a classifier's "
             "guide, or a next-token head and any guide, template or required words.": (
                 attempts > 1 and not can_check(model, request)
