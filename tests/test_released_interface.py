@@ -78,7 +78,8 @@ def test_every_call_still_means_the_same(name):
     function = getattr(ssd_jax, owner)
     now = parameters_of(getattr(function, method) if method else function)
     released = RELEASED["signatures"][name]
-    assert_keeps(now, released)
+    required = {name for name, kind in released.items() if " = " not in kind}  # may gain a default
+    assert_keeps({k: x.split(" = ")[0] if k in required else x for k, x in now.items()}, released)
     for added in now.keys() - released.keys():
         assert " = " in now[added] or now[added].startswith("var_"), f"{added} needs a default"
 
