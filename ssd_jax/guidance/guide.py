@@ -76,6 +76,14 @@ class TextScorer(NamedTuple):
     reads_context: bool
     met_at: float  # the score that is good enough; infinite if higher is always better
 
+    def shortfalls(self, texts: Sequence[str]) -> Float[np.ndarray, " texts"]:
+        """How far each text is from its label, in log odds, which tell 0.99 from 0.999."""
+        log_probs = np.append(
+            np.minimum(self.score_texts(texts), self.met_at, dtype=float), self.met_at
+        )
+        odds = log_probs - np.log(-np.expm1(log_probs))
+        return odds[-1] - odds[:-1]
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class GuideSpec:

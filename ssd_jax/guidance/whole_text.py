@@ -34,17 +34,17 @@ def _gradient(size: int, tokens: Int[Array, " block"], *others: Any) -> Float[Ar
 
 
 class WholeTextScore:
-    """The sum of the guides' scores for the prompt at `index`. A goal counts until it is met."""
+    """The sum of the guides' scores for the prompt at `index`. A label counts by its shortfall."""
 
     def __init__(self, specs: Sequence[GuideSpec], tokenizer: Tokenizer, index: int) -> None:
         self._specs, self._tokenizer, self._index = specs, tokenizer, index
-        self.met_at = sum(x.text_scorer.met_at if x.text_scorer else np.inf for x in specs)
+        self.has_goal = all(spec.has_goal for spec in specs)  # which is met at a score of 0
 
     def __call__(self, texts: Sequence[str]) -> Float[np.ndarray, " texts"]:
         total = np.zeros(len(texts))
         for spec in self._specs:
             if scorer := spec.text_scorer:
-                total += np.minimum(scorer.score_texts(texts).astype(float), scorer.met_at)
+                total += -scorer.shortfalls(texts) if spec.has_goal else scorer.score_texts(texts)
             else:
                 total += [float(_value(*self._arguments(spec, text))) for text in texts]
         return total
@@ -58,6 +58,7 @@ class WholeTextScore:
         tokens = tokenizer.encode(text)[: _LONGEST_ENCODED if spec.text_scorer else None]
         tokens += [tokenizer.end_id] * (max(bucket(len(tokens)), _SHORTEST_BLOCK) - len(tokens))
         if spec.text_scorer:
-            guide = guide.replace(params=spec.text_scorer.params_for(tokenizer, len(tokens)))
+            reader = spec.text_scorer.params_for(tokenizer, len(tokens))
+            guide = guide.replace(params=reader.replace(pools_gradient=True))
         target = None if spec.targets is None else spec.targets[self._index]
         return tokenizer.vocab_size, np.array(tokens), guide, np.int32(tokenizer.start_id), target

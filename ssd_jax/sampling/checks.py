@@ -7,7 +7,6 @@ whole text: each guiding classifier for its label, and the next-token head for f
 import contextlib
 import dataclasses
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import numpy as np
 from jaxtyping import Float
@@ -69,15 +68,8 @@ def shortfalls(pipeline: Pipeline, written: Sequence[Continuation]) -> Float[np.
     total = disfluency(pipeline, written)
     for guide in pipeline.request.guides:
         if (scorer := guide.text_scorer) and guide.has_goal and guide.steers:
-            scores = scorer.score_texts(whole_texts(pipeline, written))
-            is_short = scores < scorer.met_at
-            total[is_short] += _log_odds(scorer.met_at) - _log_odds(scores[is_short])
+            total += scorer.shortfalls(whole_texts(pipeline, written))
     return total
-
-
-def _log_odds(log_prob: Any) -> Any:
-    """Unlike log-probabilities, these tell 0.9 from 0.99 as clearly as 0.01 from 0.1."""
-    return log_prob - np.log(-np.expm1(log_prob))
 
 
 def write_until_passed(pipeline: Pipeline, wanted: list[Continuation]) -> Iterator[Continuation]:

@@ -30,8 +30,7 @@ _MAX_CHARACTERS = 20_000
 _WORD = re.compile(r"\s*(?:\w+(?:['’-]\w+)*|\S)")  # or a mark, with the white space before it
 _LONGEST_SENTENCE = 40  # in words and marks; a longer one is edited in parts
 _LONGEST_SPAN = 3  # words that one round may remove, or put in
-_ENOUGH = 0.99  # a label's probability, at which editing stops
-_PLAIN = 0.999  # and that at which a candidate has reached the goal
+_SLIGHT = 1.0  # in a label's log odds: no word is changed to gain less than this
 _PLACES = 2  # words that a round tries to replace
 _DRAWS = 16  # continuations that the model writes from each start
 _FINALISTS = 24  # the most fluent candidates, which the guides then read; with no head, all
@@ -160,7 +159,7 @@ class _Editor:
         return "".join(word for each in sentences for word in each) + text[len(text.rstrip()) :]
 
     def _is_enough(self, words: Sequence[str]) -> bool:
-        return self._score([_joined(words)])[0] >= self._score.met_at + math.log(_ENOUGH)
+        return self._score.has_goal and self._score([_joined(words)])[0] >= -_SLIGHT
 
     def _improved(self, words: Words, original: Words, allowed: int) -> Words | None:
         """The sentence after one more replacement, or None if it needs none or none helps."""
@@ -174,15 +173,15 @@ class _Editor:
             return None
         sizes = np.array([changes[x] for x in candidates])
         merits = -self._harms(words, candidates) - _COST_OF_A_CHANGE * sizes
-        finalists = np.argsort(-merits, kind="stable")[
-            : _FINALISTS if self._head is not None else None
-        ]
+        most = None if self._head is None else _FINALISTS
+        finalists = np.argsort(-merits, kind="stable")[:most]
         scores = self._score([_joined(candidates[n]) for n in finalists])
-        if not (gains := scores - score).max() > 0:
+        gains, least = scores - score, _SLIGHT * self._score.has_goal
+        if not gains.max() > least:
             return None
         worth = _WORTH_OF_BEST_GAIN * gains / gains.max()
-        worth += _WORTH_OF_GOAL * (scores >= self._score.met_at + math.log(_PLAIN))
-        merits = np.where(gains > 0, merits[finalists] + worth, -np.inf)
+        worth += _WORTH_OF_GOAL * (self._score.has_goal & (scores >= -_SLIGHT))
+        merits = np.where(gains > least, merits[finalists] + worth, -np.inf)
         return candidates[finalists[merits.argmax()]]
 
     def _candidates(self, words: Words) -> Iterator[Words]:
@@ -190,7 +189,8 @@ class _Editor:
         without = self._score([_joined(words[:n] + words[n + 1 :]) for n in range(len(words))])
         without[[not word[-1].isalnum() for word in words]] = -np.inf
         worst = np.argsort(-without, kind="stable")[:_PLACES].tolist()
-        spans = sorted({(max(n - back, 0), n) for n in worst for back in (0, 1)})
+        end = len(words) - (not words[-1][-1].isalnum())  # a neutral sentence may need an addition
+        spans = sorted({(max(n - back, 0), n) for n in worst for back in (0, 1)} | {(end, end)})
         for (start, last), written in zip(spans, self._continuations(words, spans), strict=True):
             fills = dict.fromkeys(x[:size] for x in written for size in range(_LONGEST_SPAN + 1))
             for stop in range(last, min(start + _LONGEST_SPAN, len(words)) + 1):
