@@ -23,7 +23,7 @@ SETTINGS: dict[str, list[dict[str, Any]]] = {
 
 
 def main() -> None:
-    args = e2e.arguments(__doc__, "comparison", minutes=6, num_prompts=128, models=list(SETTINGS))
+    args = e2e.arguments(__doc__, "comparison", minutes=20, num_prompts=128, models=list(SETTINGS))
     points = []
     for name in args.models:
         model = e2e.train(e2e.recipe(name, args.trainset), args.minutes, args.workdir / name)
