@@ -194,7 +194,7 @@ class Guidance(Protocol):
     def last_step(self) -> Int[ArrayLike, ""]:
         """Early exit waits until after this step, the last that is guided. -1 means no wait."""
 
-    def __call__(self, prediction: Any, step: Step, state: Any) -> tuple[Any, Any]:
+    def __call__(self, prediction: Any, step: Step, state: Any, /) -> tuple[Any, Any]:
         """Returns the changed prediction, and the state for the next step."""
 
     def advance(

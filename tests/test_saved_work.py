@@ -77,7 +77,7 @@ def test_early_exit_saves_calls_and_seldom_changes_a_block(demo):
     early, whole = (demo.generate(early_exit=share, **SETTLING) for share in (0.1, 0))
     assert {sample.network_calls for sample in whole} == {20}
     assert len({sample.network_calls for sample in early}) > 1
-    assert sum(a.tokens == b.tokens for a, b in zip(early, whole, strict=True)) >= 18
+    assert sum(a.tokens == b.tokens for a, b in zip(early, whole, strict=True)) >= 24
     assert demo.generate(early_exit=0.1, batch_size=2, **SETTLING) == early
 
 

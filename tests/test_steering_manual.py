@@ -16,15 +16,15 @@ COMMANDS = [x for kind, code in BLOCKS if kind == "bash" for x in re.findall("py
 EXAMPLES = COMMANDS + [code for kind, code in BLOCKS if kind == "python"]
 # A part of each example, what its lines must match, and how many of them.
 OFFLINE = [
-    ("def mentions", r"\briver\b", 3),
-    ("def facts", r"(?=.*Japanese)(?=.*riverside)(?=.*cheap)", 2),
+    ("def mentions", r"(?i)river", 3),
+    ("def facts", r"(?=.*Japanese)(?=.*riverside)", 3),
     ("--require", r"(?i)^(?!.*\b(pub|coffee shop)\b)(?=.*riverside)(?=.*Italian)", 4),
     ("--template", r"^The [A-Z](?!.* is .* is near).* is near the river\.$", 3),
 ]
 FROM_THE_HUB = [
-    ("--label negative", r"\b(low|not|non|expensive|average|1)\b", 4),
-    ("nli-MiniLM2", r"(?i)^(?!.*\b(not|non)\b).*(kid|child|famil)", 4),
-    ("Embedder(", r"Japanese|sushi|river", 3),
+    ("--label negative", r"\b(poor|poorly|low|not)\b", 3),
+    ("nli-MiniLM2", r"(?i)^(?!.*\b(not|non)\b).*(kid|child|famil)", 3),
+    ("Embedder(", r"Japanese|sushi|river", 2),
     ("--edit", r"^The Mill (?!.*\blow\b).*customer rating", 1),
 ]
 

@@ -84,8 +84,8 @@ def edits_of(model: Model, request: GenerationRequest, skip: int = 0) -> Iterato
 
 def changed_words(before: Words, after: Words) -> int:
     """The words and marks that were removed, or those that were added, if they are more."""
-    plain = ([word.strip() for word in each] for each in (before, after))
-    blocks = difflib.SequenceMatcher(None, *plain, autojunk=False).get_matching_blocks()
+    old, new = ([word.strip() for word in each] for each in (before, after))
+    blocks = difflib.SequenceMatcher(None, old, new, autojunk=False).get_matching_blocks()
     return max(len(before), len(after)) - sum(block.size for block in blocks)
 
 
