@@ -1,3 +1,5 @@
+import shutil
+
 import numpy as np
 import pytest
 from helpers import (
@@ -9,6 +11,7 @@ from helpers import (
     read_rows,
     tiny_config,
 )
+from safetensors.numpy import load_file, save_file
 
 import ssd_jax
 from ssd_jax import sample
@@ -60,16 +63,20 @@ def test_changed_words(after, count):
 
 
 def test_the_command_edits_a_file(model, shallow_classifier, tmp_path):
+    sharp = shutil.copytree(shallow_classifier, tmp_path / "sharp")  # so that one word can matter
+    tensors = load_file(sharp / "model.safetensors")
+    tensors["classifier.out_proj.weight"] = 30 * tensors["classifier.out_proj.weight"]
+    save_file(tensors, sharp / "model.safetensors")
     model.save(tmp_path / "model")
     texts = ["a b c d e f", "g h i j k l"]
     (tmp_path / "texts.txt").write_text("\n".join(texts))
     sample.main(
         f"--model {tmp_path}/model --edits {tmp_path}/texts.txt --output {tmp_path}/out.jsonl "
-        f"--classifier {shallow_classifier} --label neutral --amount 0.2".split()
+        f"--classifier {sharp} --label neutral --amount 0.2".split()
     )
     rows, reward = (
         read_rows(tmp_path / "out.jsonl"),
-        ssd_jax.Classifier(shallow_classifier).reward(1),
+        ssd_jax.Classifier(sharp).reward(1),
     )
     assert [row["original"] for row in rows] == texts
     assert (reward([row["text"] for row in rows]) > reward(texts)).all()

@@ -161,7 +161,7 @@ def _on_due_rows(
         places = jnp.where(is_due[chosen], chosen, len(is_due))
         return jax.tree.map(lambda old, x: old.at[places].set(x, mode="drop"), results, new)
 
-    results = jax.tree.map(jnp.asarray, results)
+    rows, results = jax.tree.map(jnp.asarray, (rows, results))
     return jax.lax.fori_loop(0, -(-is_due.sum() // count), update, results)
 
 
