@@ -15,7 +15,7 @@ import ssd_jax
 from ssd_jax import sample
 from ssd_jax.guidance.guide import Draft, spec_of
 
-TEXTS = ["The food was cold, and the waiter never came back.", "Superb!", "a b c"]
+TEXTS = ["The food was late.", "Superb!", "a b c"]
 PAIRS = list(zip(TEXTS, ["the food was cold", "It is good.", "d"], strict=True))
 
 
