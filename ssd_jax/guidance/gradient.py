@@ -40,7 +40,10 @@ def first_states(
     """Each guide's state for every prompt. `block` is the shape of the logits that it steers."""
     zeros = np.broadcast_to(np.float32(0), (prompts, *block)) if block else None
     unseen = np.zeros(prompts, bool)
-    return tuple(GuideState(x.targets, unseen, *(zeros, unseen) * x.is_automatic) for x in specs)
+    automatic = {"gain": zeros, "is_met": unseen}
+    return tuple(
+        GuideState(x.targets, unseen, **(automatic if x.is_automatic else {})) for x in specs
+    )
 
 
 class GradientCheck:

@@ -149,23 +149,30 @@ class _Editor:
         sentences = _sentences(text)
         words = sum(word[-1].isalnum() for each in sentences for word in each)
         allowed = max(math.floor(amount * words), amount > 0)
+        is_done = self._needs_no_edit(sentences)
         for index in np.argsort(self._score([_joined(x) for x in sentences]), kind="stable"):
             before = sentences[index]
-            while allowed and not self._is_enough([word for each in sentences for word in each]):
+            while allowed and not is_done:
                 if not (better := self._improved(sentences[index], before, allowed)):
                     break
                 sentences[index] = better
+                is_done = self._needs_no_edit(sentences)
             allowed -= changed_words(before, sentences[index])
         return "".join(word for each in sentences for word in each) + text[len(text.rstrip()) :]
 
-    def _is_enough(self, words: Sequence[str]) -> bool:
-        return self._score.has_goal and self._score([_joined(words)])[0] >= -_SLIGHT
+    def _needs_no_edit(self, sentences: Sequence[Words]) -> bool:
+        whole = _joined([word for each in sentences for word in each])
+        return self._score.has_goal and bool(self._meets_goal(self._score([whole])[0]))
+
+    def _meets_goal(self, scores: Any) -> Any:
+        """Takes one score, or an array of them."""
+        return self._score.has_goal & (scores >= -_SLIGHT)
 
     def _improved(self, words: Words, original: Words, allowed: int) -> Words | None:
         """The sentence after one more replacement, or None if it needs none or none helps."""
         (score,) = self._score([_joined(words)])
         spent = changed_words(original, words)
-        if spent >= allowed or self._is_enough(words):
+        if spent >= allowed or self._meets_goal(score):
             return None
         changes = {x: changed_words(original, x) for x in self._candidates(words)}
         candidates = [x for x, changed in changes.items() if x and spent < changed <= allowed]
@@ -180,7 +187,7 @@ class _Editor:
         if not gains.max() > least:
             return None
         worth = _WORTH_OF_BEST_GAIN * gains / gains.max()
-        worth += _WORTH_OF_GOAL * (self._score.has_goal & (scores >= -_SLIGHT))
+        worth += _WORTH_OF_GOAL * self._meets_goal(scores)
         merits = np.where(gains > least, merits[finalists] + worth, -np.inf)
         return candidates[finalists[merits.argmax()]]
 

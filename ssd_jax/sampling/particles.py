@@ -79,7 +79,7 @@ class _Population:
         finalists = ranked[: request.particles] if can_check(pipeline.model, request) else tied
         texts, rewards = zip(*finalists, strict=True)
         merits = log_weights(np.array(rewards))
-        best = texts[(merits - shortfalls(pipeline, texts)).argmax()]
+        best = texts[(merits - shortfalls(pipeline, texts)).argmax() if len(texts) > 1 else 0]
         return dataclasses.replace(best, calls=sum(each.calls for each, _ in ranked))
 
     def _rewards(self, written: Sequence[Continuation]) -> Float[np.ndarray, " texts"]:
