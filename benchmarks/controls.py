@@ -18,10 +18,11 @@ from tabulate import tabulate
 import ssd_jax
 from ssd_jax.api import model_of
 from ssd_jax.cli import common
-from ssd_jax.data.files import read_lines, read_records
+from ssd_jax.data.files import read_records
 from ssd_jax.data.labels import read_attributes
 from ssd_jax.data.parser import Parser
 from ssd_jax.data.targets import Target, check_controls, field_key, parse_target, squeezed
+from ssd_jax.data.text_files import read_lines
 from ssd_jax.data.trees import format_tree
 from ssd_jax.data.words import join_words, split_words
 from ssd_jax.evaluation import report

@@ -6,7 +6,6 @@ import functools
 import inspect
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -39,6 +38,7 @@ from ssd_jax.storage.locate import read_model
 from ssd_jax.storage.stored import StoredModel
 from ssd_jax.training.callbacks import Callback
 from ssd_jax.utils.errors import InputError
+from ssd_jax.utils.files import user_path
 
 
 def load(model: str | os.PathLike[str] = "demo", *, dtype: str | None = None) -> "LanguageModel":
@@ -317,7 +317,7 @@ class LanguageModel:
             license: For the card, such as "apache-2.0". By default it is the base model's.
         """
         export = self._model.family.export(self._stored._replace(weights=self.params))
-        write_export(Path(folder).expanduser(), export, dtype, license)
+        write_export(user_path(folder), export, dtype, license)
 
     def push_to_hub(
         self,

@@ -26,7 +26,7 @@ from ssd_jax.protocols import Example, Step
 from ssd_jax.storage.stored import StoredModel
 
 TESTS = Path(__file__).parent
-REFERENCE = TESTS / "reference"
+REFERENCE, CASES = TESTS / "reference", TESTS / "cases"
 PAPER_DATA = Path(os.environ.get("SSD_JAX_DATA", TESTS / "absent"))  # control/ and stories/
 needs_paper_data = pytest.mark.skipif(not PAPER_DATA.is_dir(), reason="needs SSD_JAX_DATA")
 needs_spacy = pytest.mark.skipif(

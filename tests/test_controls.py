@@ -69,7 +69,7 @@ def test_letters_outside_ascii():
 def test_a_block_is_drawn_from_the_prediction_given_the_rules():
     tokenizer = build_tokenizer(TokenizerConfig(kind="word"), ["a b c"])
     controls = LexicalConstraints(require="a", ban="b a", length=(2, 3))
-    constraint = build_constraint(controls, tokenizer, SampleConfig(max_new_tokens=4))
+    constraint, _ = build_constraint(controls, tokenizer, SampleConfig(max_new_tokens=4), [""])
     logits = np.random.default_rng(0).normal(size=(4, 6)).astype(np.float32) / 2
 
     def text_of(block):

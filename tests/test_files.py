@@ -10,7 +10,7 @@ from pyarrow import parquet
 
 import ssd_jax
 from ssd_jax.config.sections import DataConfig, check_config
-from ssd_jax.data import files
+from ssd_jax.data import files, text_files
 from ssd_jax.data.sources import read_documents
 
 DOCUMENTS = ["Café, near the river.", 'A "cheap" pub; £20', "plain"]
@@ -66,7 +66,7 @@ def test_parquet_files(tmp_path, caplog):
 
 @pytest.mark.parametrize("unit, content", [("line", "abcdefghi"), ("file", "abc\n" * 3)])
 def test_a_text_that_is_too_long_is_refused(tmp_path, monkeypatch, unit, content):
-    monkeypatch.setattr(files, "MAX_CHARACTERS", 8)
+    monkeypatch.setattr(text_files, "MAX_CHARACTERS", 8)
     (tmp_path / "a.txt").write_text(content)
     with pytest.raises(ssd_jax.InputError, match="a.txt has a line or a text of over 8"):
         read(tmp_path, text_unit=unit)
@@ -121,7 +121,7 @@ def test_missing_data(tmp_path):
 
 
 def test_too_much_data_is_refused_unread(tmp_path, monkeypatch):
-    monkeypatch.setattr(files, "MAX_BYTES", 3)
+    monkeypatch.setattr(text_files, "MAX_BYTES", 3)
     (tmp_path / "a.txt").write_bytes(b"\xff" * 4)
     with pytest.raises(ssd_jax.InputError, match="the limit is"):
         read(tmp_path)

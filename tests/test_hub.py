@@ -16,7 +16,7 @@ pytestmark = pytest.mark.usefixtures("shared_shapes")
 def hub(tmp_path, monkeypatch):
     def download(name, file):
         if not (path := tmp_path / "hub" / name / file).exists():
-            raise huggingface_hub.errors.LocalEntryNotFoundError("not there")
+            raise huggingface_hub.errors.EntryNotFoundError("not there")
         return str(path)
 
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)

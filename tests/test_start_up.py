@@ -19,12 +19,17 @@ def sample(model, home, start=forked, **settings):
     return done.stdout.split(" ", 1)
 
 
-def test_a_second_process_reuses_the_compiled_sampler(tiny_judge, tmp_path):
+def test_a_second_process_reuses_the_compiled_sampler_once_a_damaged_one_is_replaced(
+    tiny_judge, tmp_path
+):
     cut_off = tmp_path / "ssd_jax/compiled/killed-while-writing-cache"
     cut_off.parent.mkdir(parents=True)
     cut_off.write_bytes(b"half")
-    first, second = (sample(tiny_judge, str(tmp_path), start) for start in (forked, python))
-    assert (first[0], second[0]) == ("False", "True") and first[1] == second[1]
+    first = sample(tiny_judge, str(tmp_path))
+    for program in cut_off.parent.glob("*-cache"):
+        program.write_bytes(program.read_bytes()[:100])
+    again, second = (sample(tiny_judge, str(tmp_path), start) for start in (forked, python))
+    assert (first[0], again[0], second[0]) == ("False", "False", "True") and first[1] == second[1]
     assert any(cut_off.parent.glob("*-cache")) and not cut_off.exists()
 
 

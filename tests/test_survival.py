@@ -1,5 +1,6 @@
 """Kills, signals, full disks and damage. benchmarks/kills.py has the longer trial."""
 
+import errno
 import resource
 import shutil
 import signal
@@ -12,7 +13,7 @@ import pytest
 from forks import Fork
 from fsspec.implementations.memory import MemoryFileSystem
 from helpers import column, config_flags, files_of, finish, run_config, wait_until
-from tensorboardX import SummaryWriter
+from tensorboardX.record_writer import RecordWriter
 
 import ssd_jax
 from ssd_jax.config.sections import check_config
@@ -141,9 +142,13 @@ def test_a_failure_that_may_pass_is_not_taken_for_damage(run, monkeypatch):
 
 
 def test_a_run_outlives_tensorboard(run, monkeypatch, caplog):
-    monkeypatch.setattr(SummaryWriter, "add_scalar", lambda *_: 1 / 0)
+    def fill_the_disk(_, event):
+        if b"loss" in event:
+            raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(RecordWriter, "write", fill_the_disk)
     ssd_jax.fit(run_config(train={"steps": 14, "eval_samples": 0}), run)
-    assert steps(run)[-1] == 14 and "TensorBoard gets no more" in caplog.text
+    assert steps(run)[-1] == 14 and caplog.text.count("TensorBoard gets no more") == 1
 
 
 def test_a_run_with_no_sound_checkpoint_is_left_as_it_is(run):

@@ -58,6 +58,31 @@ def test_control_picks_the_parts_that_apply(tmp_path, caplog):
     assert "steer nothing: rigth." in caplog.text
 
 
+@pytest.mark.parametrize(
+    "parts",
+    [
+        ["The Mill is ___ near the river.", "food=French"],
+        ["The Mill is ___ near the river.", "customer rating=high", "length=9"],
+        ["(S (NP=2 * *) (VP *))", "food=French"],
+        ["length=9", "food=French"],
+        ['"The Mill" is ___ today.'],
+        ["(Cheap) food is ___ here."],
+        ["[1] ___ {it}"],
+        ["#1 is ___"],
+    ],
+)
+def test_a_line_of_a_file_means_what_its_parts_do_when_typed(tmp_path, parts):
+    (typed,), (line,) = from_arguments(parts, ()), read(tmp_path, " ".join(parts), name="a.txt")
+    assert len(typed.controls) == len(parts) and ("___" in parts[0]) == bool(line.pieces)
+    assert vars(line) | {"given": 0, "place": 0} == vars(typed) | {"given": 0, "place": 0}
+
+
+def test_an_attribute_before_the_gaps_is_not_taken_for_text():
+    with pytest.raises(InputError, match="Type an attribute after the text"):
+        parse_target("food=French The Mill is ___", (), "It")
+    assert parse_target("infill=E=mc2 is ___", (), "It").pieces == ["E=mc2 is", ""]
+
+
 def test_typed_parts_make_one_target():
     (target,) = from_arguments(["food=French", "area=riverside", "length=9", "span=0 1 NP"], ())
     assert target.controls == ("attribute", "span", "length")

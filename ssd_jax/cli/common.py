@@ -3,6 +3,7 @@
 import argparse
 import logging
 import os
+import re
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -12,6 +13,14 @@ from ssd_jax.config.files import import_file
 from ssd_jax.data.files import JSON_LINES
 from ssd_jax.utils.errors import InputError
 from ssd_jax.utils.text import printable
+
+_OUT_OF_MEMORY = re.compile("RESOURCE_EXHAUSTED|Out of memory")
+_TO_SAVE_MEMORY = {
+    "train": "Lower train.batch_size, train.rows_at_once or model.max_length, or set model.remat.",
+    "sample": "Lower --batch_size or --max_new_tokens, or set --dtype bfloat16.",
+    "sweep": "Lower --batch_size or --max_new_tokens, or give a smaller --judge.",
+    "evaluate": "Give a smaller --judge or --classifier, or --judge none, or fewer samples.",
+}
 
 
 class _Import(argparse.Action):
@@ -68,6 +77,19 @@ def _report_unraisable(failure: "sys.UnraisableHookArgs") -> None:
         sys.__unraisablehook__(failure)
 
 
+def _out_of_memory(error: BaseException | None, command: str) -> str | None:
+    """The message for an allocation that failed in XLA or NumPy, if one caused `error`."""
+    while error and not (isinstance(error, MemoryError) or _OUT_OF_MEMORY.search(str(error))):
+        error = error.__cause__
+    if error is None or type(error) is InputError:
+        return None
+    asked = ""
+    if size := re.search(r"(\d[\d.]*) ?(bytes|[KMGTPE]i?B?)\b", str(error)):
+        shown = f"{float(size[1]) / 1e9:,.2f} GB" if size[2] == "bytes" else size[0]
+        asked = f" for another {shown}"
+    return f"There is not enough memory{asked}. {_TO_SAVE_MEMORY.get(command, '')}".strip()
+
+
 def run(main: Callable[[], None]) -> None:
     """Runs a command. A user's mistake ends in a message, and a bug in a traceback."""
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # that torch is missing
@@ -82,8 +104,11 @@ def run(main: Callable[[], None]) -> None:
     except BrokenPipeError:  # as with `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(1)
-    except (InputError, OSError) as error:
-        sys.exit(f"error: {printable(str(error))}")
+    except Exception as error:
+        message = _out_of_memory(error, main.__module__.rpartition(".")[2])
+        if not (message or isinstance(error, InputError | OSError)):
+            raise
+        sys.exit(f"error: {printable(message or str(error))}")
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
         sys.exit(130)

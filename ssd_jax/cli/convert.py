@@ -9,6 +9,7 @@ from pathlib import Path
 
 import ssd_jax
 from ssd_jax.cli import common
+from ssd_jax.utils.files import user_path
 from ssd_jax.utils.text import printable
 
 
@@ -37,7 +38,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     from ssd_jax.storage import export, hub, locate, source
 
     if args.output:
-        export.check_output(Path(args.output).expanduser(), args.dtype)
+        export.check_output(user_path(args.output), args.dtype)
     found = locate.find_model(args.model)
 
     def write(folder: Path) -> None:
@@ -47,6 +48,6 @@ def main(argv: Sequence[str] | None = None) -> None:
             export.write_export(folder, checked_export(found, args.model), args.dtype, args.license)
 
     if args.output:
-        write(Path(args.output).expanduser())
+        write(user_path(args.output))
     if args.push:
         print(printable(hub.push(args.push, write, not args.public, args.overwrite)))

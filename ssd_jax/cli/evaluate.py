@@ -13,14 +13,14 @@ from pathlib import Path
 from typing import Any
 
 import ssd_jax
-from ssd_jax.cli import common, scoring_flags
-from ssd_jax.config.sections import DEFAULT_PARSER, DataConfig
+from ssd_jax.cli import common, file_flags, scoring_flags
+from ssd_jax.config.sections import DEFAULT_PARSER
 from ssd_jax.data.sources import Corpus
 from ssd_jax.evaluation import report
 from ssd_jax.evaluation.entries import MAX_ENTRIES, Entry, read_entries
 from ssd_jax.utils.errors import located
 
-_OF_OWN_PERPLEXITY = ("model", "data", "column", "output", "overwrite")
+_OF_OWN_PERPLEXITY = ("model", "data", "column", "output", "overwrite", *file_flags.NAMES)
 
 
 def _parser() -> common.Parser:
@@ -60,7 +60,12 @@ def _parser() -> common.Parser:
 
 
 def _read(path: Path, args: argparse.Namespace) -> list[Entry]:
-    entries = read_entries(path, gold_column=args.gold_column, label_column=args.label_column)
+    entries = read_entries(
+        path,
+        gold_column=args.gold_column,
+        label_column=args.label_column,
+        reading=file_flags.reading(args),
+    )
     scoring_flags.warn_of_glued_words(path, entries)
     return entries if args.label is None else [x._replace(label=args.label) for x in entries]
 
@@ -68,6 +73,7 @@ def _read(path: Path, args: argparse.Namespace) -> list[Entry]:
 def main(argv: Sequence[str] | None = None) -> None:
     args = (parser := _parser()).parse_args(argv)
     _check_flags(parser, args)
+    file_flags.check_apply(args, [*(args.samples or ()), args.human], args.data, args.training_set)
     if args.output:
         common.prepare_output(args.output, args.overwrite)
     if args.model:
@@ -94,7 +100,7 @@ def _check_flags(parser: common.Parser, args: argparse.Namespace) -> None:
 
 
 def _score_corpus(args: argparse.Namespace) -> dict[str, Any]:
-    documents = Corpus(DataConfig(path=args.data, column=args.column))
+    documents = Corpus(file_flags.corpus(args, args.data))
     if len(texts := list(itertools.islice(documents, MAX_ENTRIES + 1))) > MAX_ENTRIES:
         raise ssd_jax.InputError(f"--data can have at most {MAX_ENTRIES:,} texts.")
 

@@ -12,7 +12,7 @@ import filelock
 
 from ssd_jax.cli import common
 from ssd_jax.utils.errors import InputError
-from ssd_jax.utils.files import replace_text
+from ssd_jax.utils.files import job_record_of, json_line, replace_text
 
 log = logging.getLogger(__name__)
 
@@ -24,7 +24,7 @@ class Output:
     """A JSON Lines file of samples. Until it is finished, a hidden file records its job."""
 
     def __init__(self, path: Path, overwrite: bool) -> None:
-        self._path, self._job_file = path, path.with_name(f".{path.name}.unfinished")
+        self._path, self._job_file = path, job_record_of(path)
         self._resumes = not overwrite and path.is_file() and self._job_file.exists()
         self._is_begun = self._resumes
         common.prepare_output(path, overwrite or self._resumes, json_lines=True)
@@ -54,8 +54,8 @@ class Output:
                 self._job_file, json.dumps({"format_version": _FORMAT_VERSION, **self._job})
             )
             self._is_begun = True
-        with self._path.open("a", encoding="utf-8", errors="backslashreplace") as file:
-            file.write(json.dumps(row, ensure_ascii=False, default=str) + "\n")
+        with self._path.open("a", encoding="utf-8") as file:
+            file.write(json_line(row))
 
     def _resume(self) -> int:
         """Checks that the job is the same, drops any partial row, and returns the row count."""

@@ -8,8 +8,8 @@ import logging
 from collections.abc import Sequence
 from pathlib import Path
 
-from ssd_jax.cli import common
-from ssd_jax.config import rules, sections
+from ssd_jax.cli import common, file_flags
+from ssd_jax.config import rules
 from ssd_jax.config.sections import DEFAULT_PARSER
 from ssd_jax.data.labels import TREES
 from ssd_jax.data.parser import MOST_WORDS, Parser
@@ -36,13 +36,15 @@ def main(argv: Sequence[str]) -> None:
     add("--max_words", type=int, default=200, help="skip texts with more words (default: 200)")
     add("--output", type=Path, required=True, help=f"the {TREES[0]} file to write")
     add("--overwrite", action="store_true", help="replace --output if it exists")
+    file_flags.add_to(parser)
     args = parser.parse_args(argv)
     rules.check_value("--max_words", args.max_words, int, rules.between(1, MOST_WORDS))
     if args.output.suffix not in TREES:
         raise InputError(f"{args.output} would hold trees, so end its name in {TREES[0]}.")
     common.prepare_output(args.output, args.overwrite)
 
-    documents = read_documents(sections.DataConfig(path=args.data, column=args.column))
+    file_flags.check_apply(args, [], args.data)
+    documents = read_documents(file_flags.corpus(args, args.data))
     texts = [words for words in map(split_words, documents) if len(words) <= args.max_words]
     if not texts:
         raise InputError(f"Every text has over {args.max_words} words. Raise --max_words.")

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import ssd_jax
-from ssd_jax.cli import common
+from ssd_jax.cli import common, file_flags
 from ssd_jax.config import rules, sections
 
 log = logging.getLogger("ssd_jax")
@@ -39,6 +39,7 @@ def _parser() -> common.Parser:
     add("--seed", type=int, default=0, help="shuffles the documents (default: 0)")
     add("--output", type=Path, required=True, help="the .jsonl file of prompts and gold to write")
     add("--overwrite", action="store_true", help="replace --output if it exists")
+    file_flags.add_to(parser)
     return parser
 
 
@@ -48,9 +49,9 @@ def _documents(args: argparse.Namespace) -> list[str]:
     from ssd_jax.data.sources import Corpus, read_documents
     from ssd_jax.storage.run import RunDirectory
 
+    file_flags.check_apply(args, [], args.data)
     if args.data:
-        given = {"path": args.data, "column": args.column, "text_unit": args.text_unit}
-        return read_documents(rules.updated(sections.DataConfig(), given, "--"))
+        return read_documents(file_flags.corpus(args, args.data, text_unit=args.text_unit))
     run, remedy = RunDirectory(args.model), "Give held-out text with --data."
     if not run.record.exists():
         raise ssd_jax.InputError(

@@ -8,14 +8,15 @@ from pathlib import Path
 from typing import Any
 
 import ssd_jax
-from ssd_jax.cli import common, process_flags, steering_flags
+from ssd_jax.cli import common, file_flags, process_flags, steering_flags
 from ssd_jax.cli.output import Output
 from ssd_jax.config.rules import parse_value
 from ssd_jax.config.sections import SAMPLE_SETTINGS
-from ssd_jax.data.files import Record, local_path
+from ssd_jax.data.files import local_path
 from ssd_jax.data.prompts import read_prompts
 from ssd_jax.data.target_files import from_arguments
 from ssd_jax.data.targets import CONTROLS, check_controls
+from ssd_jax.data.text_files import Record
 
 # The flags that are passed to `generate` unchanged.
 _ARGUMENTS = (
@@ -47,7 +48,7 @@ def _parser() -> common.Parser:
         "--prompts",
         type=Path,
         help="a text file with one prompt on each line, "
-        "or a .jsonl, .csv or .tsv file with a prompt or context_string column",
+        "or a table or JSON with a prompt, context_string or text column",
     )
     source.add_argument(
         "--interactive", action="store_true", help="read prompts one at a time from standard input"
@@ -85,6 +86,7 @@ def _parser() -> common.Parser:
             help=field.metadata["meaning"] + f" ({allowed})" * bool(allowed),
         )
     steering_flags.add_to(parser)
+    file_flags.add_to(parser)
     process_flags.add_to(parser)
     return parser
 
@@ -100,12 +102,13 @@ def main(argv: Sequence[str] | None = None) -> None:
         raise ssd_jax.InputError("--amount is for --edit and --edits.")
     if args.watch and is_edit:
         raise ssd_jax.InputError("An edit can't be watched.")
+    file_flags.check_apply(args, [args.prompts, args.edits])
     targets = None
     if args.targets:
         targets = from_arguments(args.targets, check_controls(args.control))
         records = [Record("", target.other_fields) for target in targets]
     elif args.prompts or args.edits:
-        records = read_prompts(args.prompts or args.edits)
+        records = read_prompts(args.prompts or args.edits, file_flags.reading(args))
     else:
         records = [Record(text, {}) for text in args.prompt or args.edit or [""]]
     prints = process_flags.join(args)

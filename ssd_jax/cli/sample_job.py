@@ -11,8 +11,8 @@ from typing import Any
 from ssd_jax import parallel
 from ssd_jax.cli.output import CLASSIFIERS, Output
 from ssd_jax.cli.watch import Screen
-from ssd_jax.data.files import Record
 from ssd_jax.data.split import Fingerprint
+from ssd_jax.data.text_files import Record
 from ssd_jax.nn.weights import weights_of
 from ssd_jax.protocols import GenerationRequest, Model, Sample
 from ssd_jax.sampling import fingerprints
@@ -25,7 +25,7 @@ from ssd_jax.utils.text import printable
 
 # The model and the prompts count by their content, and the rest change no row.
 _NOT_OF_THE_JOB = (
-    *("model", "prompt", "prompts", "edits", "targets"),
+    *("model", "prompt", "prompts", "edits", "targets", "format", "quoting"),
     *("output", "overwrite", "batch_size", "watch"),
     *("distributed", "coordinator", "num_processes", "process_id"),
 )

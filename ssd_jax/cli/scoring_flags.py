@@ -6,8 +6,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import ssd_jax
-from ssd_jax.config.sections import DEFAULT_JUDGE, DEFAULT_PARSER, DataConfig
+from ssd_jax.cli import file_flags
+from ssd_jax.config.sections import DEFAULT_JUDGE, DEFAULT_PARSER
 from ssd_jax.data.sources import read_documents
+from ssd_jax.data.words import is_letter
 from ssd_jax.evaluation.entries import Entry, read_entries
 
 log = logging.getLogger(__name__)
@@ -29,14 +31,15 @@ def add_to(parser: argparse.ArgumentParser) -> None:
         default="text",
         help="the text's column in the corpora and human texts (default: text)",
     )
+    file_flags.add_to(parser)
 
 
 def evaluator(
     args: argparse.Namespace, classifier: "ssd_jax.Classifier | None", parser: str = DEFAULT_PARSER
 ) -> "ssd_jax.Evaluator":
-    human = read_entries(args.human, [args.column, "text"]) if args.human else []
-    data = DataConfig(path=args.training_set, column=args.column)
-    documents = read_documents(data) if args.training_set else []
+    reading, corpus = file_flags.reading(args), args.training_set
+    human = read_entries(args.human, [args.column, "text"], reading=reading) if args.human else []
+    documents = read_documents(file_flags.corpus(args, corpus)) if corpus else []
     return ssd_jax.Evaluator(
         judge=None if args.judge == "none" else args.judge,
         human=human,  # type: ignore[arg-type]  # privately, it takes entries with prompts
@@ -49,7 +52,7 @@ def evaluator(
 def warn_of_glued_words(path: Path, entries: Sequence[Entry]) -> None:
     """Warns if many continuations lack their leading space, which spreadsheets often trim."""
     pairs = [(x.prompt, text) for x in entries for text in (x.text, *x.gold) if x.prompt and text]
-    glued = sum(prompt[-1].isalnum() and text[0].isalnum() for prompt, text in pairs)
+    glued = sum(is_letter(prompt[-1]) and is_letter(text[0]) for prompt, text in pairs)
     if 3 * glued > len(pairs):
         log.warning(
             f"In {path}, {glued} of {len(pairs)} continuations join their prompt in the middle of "

@@ -4,12 +4,12 @@ import argparse
 import functools
 import zlib
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import ssd_jax
 from ssd_jax.config.files import import_file
 from ssd_jax.utils.errors import InputError
+from ssd_jax.utils.files import user_path
 
 _MODELS = {"classifier", "embedder"}  # each of these flags begins a guide
 _AIMS = {"classifier": ("label", "avoid_label"), "embedder": ("close_to", "far_from")}
@@ -179,6 +179,6 @@ def reward_functions(names: list[str] | None) -> list[Any]:
             raise InputError("--reward takes a file and a function in it, as in mine.py:score.")
         if not callable(run(file).get(name)):
             raise InputError(f"{file} has no function {name}.")
-        checksum = functools.partial(zlib.crc32, Path(file).expanduser().read_bytes())
+        checksum = functools.partial(zlib.crc32, user_path(file).read_bytes())
         functions.append(KnownReward(name, run(file)[name], checksum))
     return functions

@@ -12,13 +12,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import ssd_jax
-from ssd_jax.cli import common, scoring_flags, steering_flags
+from ssd_jax.cli import common, file_flags, scoring_flags, steering_flags
 from ssd_jax.config.rules import parse_value, updated
 from ssd_jax.config.sections import SAMPLE_SETTINGS
-from ssd_jax.data.files import Record
 from ssd_jax.data.prompts import read_prompts
 from ssd_jax.data.target_files import from_arguments
 from ssd_jax.data.targets import Target, check_controls
+from ssd_jax.data.text_files import Record
 from ssd_jax.evaluation.entries import Entry, entries_of
 
 if TYPE_CHECKING:
@@ -61,7 +61,10 @@ def _parser() -> common.Parser:
 
 
 def _prompts(args: argparse.Namespace, targets: list[Target] | None) -> list[Entry]:
-    records = read_prompts(args.prompts) if args.prompts else [Record("", {})] * len(targets or [0])
+    file_flags.check_apply(args, [args.prompts, args.human], args.training_set)
+    records = [Record("", {})] * len(targets or [0])
+    if args.prompts:
+        records = read_prompts(args.prompts, file_flags.reading(args))
     entries = entries_of(records, args.prompts or Path("The empty prompt"), args.gold_column, None)
     label = args.outside_label or args.label
     prompts = [Entry("", each.text, each.gold, label) for each in entries]

@@ -15,6 +15,7 @@ from ml_collections import ConfigDict
 from ssd_jax.config.rules import find_field, parse_value
 from ssd_jax.config.sections import SAMPLE_SETTINGS, Config
 from ssd_jax.utils.errors import InputError, explained
+from ssd_jax.utils.files import user_path
 
 # These fields' defaults give way to those of a pretrained model, a stored run or another field.
 _CONTEXTUAL_DEFAULTS = {"sample": tuple(SAMPLE_SETTINGS), "diffusion": ("next_token_weight",)}
@@ -54,7 +55,7 @@ def shipped_configs() -> dict[str, Path]:
 
 def load_config(name_or_path: str | os.PathLike[str]) -> ConfigDict:
     """Returns the result of `get_config()` in a Python file, given its path or a shipped name."""
-    path, shipped = Path(name_or_path).expanduser(), shipped_configs()
+    path, shipped = user_path(name_or_path), shipped_configs()
     if not path.is_file():
         if str(path) not in shipped:
             raise InputError(f"No config {path}. Give a file, or one of: {', '.join(shipped)}.")
@@ -69,7 +70,7 @@ def load_config(name_or_path: str | os.PathLike[str]) -> ConfigDict:
 
 def import_file(name: str) -> dict[str, Any]:
     """Runs a user's file as `python FILE` would, but not as `__main__`. Returns its names."""
-    if not (path := Path(name).expanduser()).is_file():
+    if not (path := user_path(name)).is_file():
         raise InputError(f"There is no file {path} to import.")
     sys.path.append(str(path.resolve().parent))  # for the modules beside it
     with _running(path, f"Importing {path} failed"):

@@ -50,6 +50,18 @@ class DataConfig:
     )
     validation_fraction: float = setting(0.02, BELOW_ONE, "Fraction of documents to hold out.")
     cache: str = setting("", ANY, "A folder for the tokens; by default, one in ~/.cache/ssd_jax.")
+    format: str = setting(
+        "auto",
+        one_of("auto", "text", "jsonl", "json", "csv", "tsv"),
+        "What a file holds if its ending doesn't say, as .txt doesn't. "
+        "auto is text, but refuses a file that looks like one of the others.",
+    )
+    quoting: str = setting(
+        "auto",
+        one_of("auto", "csv", "none"),
+        "Whether double quotes enclose a table's cells (csv), or are only text (none). "
+        "auto is csv, unless a TSV's rows show that it is none.",
+    )
 
 
 @dataclass(frozen=True)

@@ -1,18 +1,19 @@
 """Reads texts that are labelled with attributes, tags or trees from the user's files."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from ssd_jax.data.files import find_column, format_of, no_column, read_lines, read_records
+from ssd_jax.data.files import USUAL, Reading, read_records
+from ssd_jax.data.text_files import find_column, format_of, no_column, read_lines
 from ssd_jax.data.trees import Parse, parse_tree, tree_texts
 from ssd_jax.data.words import split_words
 from ssd_jax.utils.errors import InputError, located
 
 CONLLU = (".conllu", ".conll")
 TREES = (".trees", ".tree", ".mrg", ".ptb", ".txt")
-_ATTRIBUTE = r"([^\[\],=]+)\[([^\[\]]*)\]"
+_ATTRIBUTE = r"(?<![^\[\],=])([^\[\],=]+)\[([^\[\]]*)\]"
 _CONLLU_COLUMNS = 10
 
 
@@ -33,12 +34,17 @@ def parse_attributes(text: str) -> dict[str, str]:
     return attributes
 
 
-def read_attributes(path: Path, text_column: str, attribute_column: str) -> Iterator[Labelled]:
-    for record in read_records(path, [text_column]):
-        place, fields = f"{path}, line {record.line}", record.other_fields
+def read_attributes(
+    path: Path,
+    text_column: str,
+    attribute_column: str,
+    reading: Reading = USUAL,
+    split: Callable[[str], list[str]] = split_words,
+) -> Iterator[Labelled]:
+    for text, fields, place in read_records(path, [text_column], reading):
         if (name := find_column(fields, [attribute_column])) is None:
             raise no_column(place, list(fields), [attribute_column])
-        if words := split_words(record.text):
+        if words := split(text):
             with located(place):
                 attributes = parse_attributes(str(fields[name] or ""))
             yield Labelled(Parse(words, [], []), attributes)

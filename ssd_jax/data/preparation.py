@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import filelock
+import numpy as np
 
 from ssd_jax.config.rules import stored_spelling, updated
 from ssd_jax.config.sections import Config, TokenizerConfig
@@ -19,13 +20,15 @@ from ssd_jax.data.files import local_path
 from ssd_jax.data.sources import Corpus, has_source
 from ssd_jax.data.tokenizer import Tokenizer, build_tokenizer, from_hub
 from ssd_jax.utils.caches import cache_folder
-from ssd_jax.utils.errors import InputError
+from ssd_jax.utils.errors import InputError, explained
 
 log = logging.getLogger(__name__)
 
 # The tokenizer spreads a chunk over all the cores. Its objects take far more memory than the text.
 _PIECE_DOCUMENTS, _PIECE_CHARACTERS = 50_000, 4 * 10**6
 _SECONDS_BETWEEN_REPORTS = 30
+_MOST_UNKNOWN = 0.05  # of the tokens, before a warning; the Penn Treebank has a little less
+_TOKENS_LOOKED_AT = 10**7
 
 
 def tokenize(
@@ -36,6 +39,25 @@ def tokenize(
     `tokenizer` is the one that the run's weights already use, if any. A cache of another text or
     tokenizer is replaced, unless the user named it in `data.cache`.
     """
+    cache = _up_to_date(config, tokenizer, overwrite)
+    _warn_of_unknown_words(cache)
+    return cache
+
+
+def _warn_of_unknown_words(cache: TokenCache) -> None:
+    if (unknown := cache.tokenizer.unknown_id) is None:
+        return
+    tokens, ends = cache.training()
+    latest = tokens[-_TOKENS_LOOKED_AT:]  # the tokenizer was trained on the earliest
+    share = np.mean(latest == unknown) * len(tokens) / max(len(tokens) - 2 * len(ends), 1)
+    if share > _MOST_UNKNOWN:
+        remedy = "Lower tokenizer.min_count, raise tokenizer.vocab_size, or set tokenizer.kind=bpe."
+        if not cache.contents.trained_with:
+            remedy = "Give a tokenizer.name or a model.init_from that suits this text."
+        log.warning(f"{share:.0%} of the corpus's tokens are the unknown token, <unk>. {remedy}")
+
+
+def _up_to_date(config: Config, tokenizer: Tokenizer | None, overwrite: bool) -> TokenCache:
     if tokenizer is None and config.tokenizer.kind == "hub":
         tokenizer = from_hub(config.tokenizer.name)
     folder = _folder(config)
@@ -51,8 +73,10 @@ def tokenize(
     if cache and is_current and not _settings_mismatch(cache, config, tokenizer):
         return cache  # with no lock, so it may be on a read-only disk
 
-    folder.mkdir(parents=True, exist_ok=True)
-    with _lock(folder):
+    with explained(f"Can't create the token cache {folder}", "Set data.cache to another folder."):
+        folder.mkdir(parents=True, exist_ok=True)
+        lock = _lock(folder)
+    with lock:
         cache = None if overwrite else TokenCache.open(folder)
         try:
             return _update(folder, cache, corpus, stamp, config, tokenizer)

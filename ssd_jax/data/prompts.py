@@ -5,20 +5,21 @@ from pathlib import Path
 
 import numpy as np
 
-from ssd_jax.data.files import Record, check_size, read_records
+from ssd_jax.data.files import USUAL, Reading, read_records
+from ssd_jax.data.text_files import Record, check_size
 from ssd_jax.data.tokenizer import Tokenizer
 from ssd_jax.utils.errors import InputError
 
 PROMPT_COLUMNS = ("prompt", "context_string")
 
 
-def read_prompts(path: Path) -> list[Record]:
+def read_prompts(path: Path, reading: Reading = USUAL) -> list[Record]:
     if not path.exists():
         raise InputError(f"There is no file {path}. For one prompt, use --prompt.")
     check_size([path])
-    records = list(read_records(path, PROMPT_COLUMNS))
+    records = list(read_records(path, [*PROMPT_COLUMNS, "text"], reading))
     if not records:
-        raise InputError(f"{path} has a header but no prompts.")
+        raise InputError(f"{path} has no prompts.")
     return records
 
 

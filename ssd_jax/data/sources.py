@@ -11,12 +11,15 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from ssd_jax.config.rules import changed_fields
 from ssd_jax.config.sections import DataConfig
-from ssd_jax.data.files import SUFFIXES, check_size, format_of, local_path, read_records
+from ssd_jax.data.files import JSON, SUFFIXES, Reading, local_path, read_records
+from ssd_jax.data.text_files import check_size, format_of, is_gzipped
 from ssd_jax.data.tfds import TfdsDataset
 from ssd_jax.data.toy import toy_corpus
 from ssd_jax.utils.caches import cache_folder
 from ssd_jax.utils.errors import InputError, explained
+from ssd_jax.utils.files import user_path
 
 log = logging.getLogger(__name__)
 
@@ -32,23 +35,29 @@ class Corpus:
         if not has_source(config):
             raise InputError("There is no data to train on. Set --config.data.path to your text.")
         self._config = config
+        self.reading = Reading(config.format, config.quoting, config.text_unit)
         self._tfds = TfdsDataset(config) if config.tfds and not config.path else None
 
     @functools.cached_property
     def files(self) -> list[Path]:
-        if self._tfds:
-            return self._tfds.files()
-        if self._config.path:
-            return find_files(self._config.path)
-        return [_download(self._config.url)] if self._config.url else []
+        config, files = self._config, []
+        if config.path:
+            files = find_files(config.path)
+        elif config.url and not self._tfds:
+            files = [_download(config.url)]
+        self.reading.check_applies(files)
+        return self._tfds.files() if self._tfds else files
 
     @property
     def address(self) -> list[Any]:
         """Identifies the corpus: its location, and the settings that it is read with."""
         config = self._config
-        path = str(Path(config.path).expanduser().resolve()) if config.path else ""
+        path = str(user_path(config.path).resolve()) if config.path else ""
         tfds = self._tfds and [self._tfds.address, config.split]
-        return [path or tfds or config.url or config.toy_documents, config.column, config.text_unit]
+        source = path or tfds or config.url or config.toy_documents
+        # Later settings count only off their defaults, so that older caches are still found.
+        later = {k: x for k, x in changed_fields(config).items() if k in ("format", "quoting")}
+        return [source, config.column, config.text_unit, *later.items()]
 
     def stamp(self) -> str:
         """A hash of the files' paths, sizes and times, to detect changes without reading."""
@@ -63,7 +72,7 @@ class Corpus:
             yield from toy_corpus(config.toy_documents)
         else:
             for path in self.files:
-                records = read_records(path, [config.column], config.text_unit)
+                records = read_records(path, [config.column], self.reading)
                 yield from self._with_text(path, (record.text for record in records))
 
     def _with_text(self, place: object, texts: Iterable[str]) -> Iterator[str]:
@@ -103,10 +112,12 @@ def _files_in(folder: Path, suffixes: Sequence[str]) -> list[Path]:
     # Unlike Path.rglob, glob leaves out hidden files and folders.
     paths = (folder / name for name in glob.glob("**", root_dir=folder, recursive=True))
     files = sorted(path for path in paths if path.is_file())
-    others = [path for path in files if format_of(path) not in suffixes]
-    if others:
+    kept = [path for path in files if format_of(path) in suffixes]
+    # Beside files of another format, a .json is seldom text, and mostly describes them.
+    kept = [path for path in kept if format_of(path) != JSON or is_gzipped(path)] or kept
+    if others := sorted(set(files) - set(kept)):
         log.warning("Skipped %d files of other kinds, such as %s.", len(others), others[0])
-    return [path for path in files if format_of(path) in suffixes]
+    return kept
 
 
 def _download(url: str) -> Path:
@@ -114,7 +125,8 @@ def _download(url: str) -> Path:
     target = folder / (Path(urllib.parse.urlparse(url).path).name or "data.txt")
     if not target.exists():
         log.info("Downloading %s to %s", url, target)
-        folder.mkdir(parents=True, exist_ok=True)
+        with explained(f"Can't create the download folder {folder}", "Set XDG_CACHE_HOME."):
+            folder.mkdir(parents=True, exist_ok=True)
         with (
             explained(f"Can't download {url}", "Get it another way, and set --config.data.path."),
             tempfile.TemporaryDirectory(dir=folder) as scratch,

@@ -1,7 +1,6 @@
 """Reads a Diffusion-LM's targets from a file, or from the command line."""
 
 import itertools
-import json
 import logging
 import os
 import re
@@ -9,10 +8,12 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from ssd_jax.data.files import check_size, format_of, read_lines
-from ssd_jax.data.targets import GAP, Target, parse_target, typed
-from ssd_jax.data.trees import tree_texts
+from ssd_jax.data.objects import is_json, parse_json
+from ssd_jax.data.targets import GAP, Target, looks_like_a_tree, parse_target, typed
+from ssd_jax.data.text_files import check_size, format_of, read_lines
+from ssd_jax.data.trees import is_comment, tree_texts
 from ssd_jax.utils.errors import InputError
+from ssd_jax.utils.files import user_path
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +33,7 @@ def read_targets(path: Path, controls: tuple[str, ...]) -> list[Target]:
 def as_targets(given: Any, controls: tuple[str, ...]) -> list[Target]:
     """Reads `generate`'s targets: a path, or a list of targets, which may be parsed already."""
     if isinstance(given, os.PathLike):
-        return read_targets(Path(given).expanduser(), controls)
+        return read_targets(user_path(given), controls)
     if isinstance(given, list) and given and all(isinstance(each, Target) for each in given):
         return given
     if not isinstance(given, list | tuple) or not 0 < len(given) <= MAX_TARGETS:
@@ -47,9 +48,15 @@ def from_arguments(arguments: Sequence[str], controls: tuple[str, ...]) -> list[
     if files := [each for each in arguments if _names_a_file(each)]:
         if len(files) < len(arguments):
             raise InputError("Give files of targets or a typed target, not both.")
-        return [x for name in files for x in read_targets(Path(name).expanduser(), controls)]
-    is_json = len(arguments) == 1 and arguments[0].lstrip().startswith(("{", '["'))
-    given = _json("The target", 1, arguments[0]) if is_json else typed(arguments, controls)
+        return [x for name in files for x in read_targets(user_path(name), controls)]
+    if (
+        len(arguments) == 1
+        and re.match(r'\s*(\{|\[")', first := arguments[0])
+        and _is_meant_as_json(first)
+    ):
+        given = parse_json("The target", 1, first)
+    else:
+        given = typed(arguments, controls)
     (target,) = _parsed([("The target", given)], controls)
     if unused := set(parse_target(given, (), "The target").controls) - set(target.controls):
         raise InputError(f"The target has {' and '.join(sorted(unused))}, which --control lacks.")
@@ -73,30 +80,30 @@ def _names_a_file(argument: str) -> bool:
 
 def _rows(path: Path) -> Iterator[tuple[str, Any]]:
     """Yields each target's place and value, from trees, one JSON value, or one on each line."""
-    first = next(line.strip() for line in read_lines(path) if not line.isspace())
-    if first.startswith("("):
+    filled = (line.strip() for line in read_lines(path) if not line.isspace())
+    first = next((line for line in filled if GAP.search(line) or not is_comment(line)), "")
+    if looks_like_a_tree(first):
         yield from ((f"line {number}", text) for number, text in tree_texts(path))
     elif first in ("{", "[") or (
         format_of(path) == ".json" and (first.endswith(",") or _is_one_line(path))
     ):
-        yield from _entries(_json(path, 1, "".join(read_lines(path))))
+        yield from _entries(parse_json(path, 1, "".join(read_lines(path))))
     else:
         for number, line in enumerate(read_lines(path), start=1):
             if text := line.strip():
-                is_json = text[0] in '{["' or text.isdecimal()
-                yield f"line {number}", _json(path, number, text) if is_json else text
+                value = parse_json(path, number, text) if _is_meant_as_json(text) else text
+                yield f"line {number}", value
 
 
 def _is_one_line(path: Path) -> bool:
     return sum(not line.isspace() for line in read_lines(path)) == 1
 
 
-def _json(path: Path | str, first_line: int, text: str) -> Any:
-    try:
-        return json.loads(text)
-    except (ValueError, RecursionError) as error:
-        line, cause = first_line + getattr(error, "lineno", 1) - 1, getattr(error, "msg", error)
-        raise InputError(f"{path}, line {line} is not JSON ({cause}).") from None
+def _is_meant_as_json(text: str) -> bool:
+    """Text with a gap may open with a quote or a bracket too, as in "The Mill" is ___."""
+    if GAP.search(text) and not re.match(r'\s*[{\[]\s*["{]', text):
+        return is_json(text)
+    return text.lstrip()[0] in '{["' or text.isdecimal()
 
 
 def _entries(whole: Any) -> Iterator[tuple[str, Any]]:

@@ -2,7 +2,7 @@
 
 import itertools
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -23,7 +23,10 @@ _SIDES = ["left", "right"], ["obs1", "obs2"]
 _FIELD_NAMES = {"price": "pricerange", "type": "eattype"}  # the authors' names for E2E's
 GAP = re.compile("_{3,}")
 _ALL_KEYS = tuple(itertools.chain(*_KEYS.values()))
-_BETWEEN_PARTS = re.compile(rf"\s+(?=(?:{'|'.join(_ALL_KEYS)})=)")
+_BETWEEN_PARTS = re.compile(rf"\s(?=(?:{'|'.join(_ALL_KEYS)})=)")
+# After a sentence or a tree, a field may have two words, as "customer rating" has.
+_BEFORE_ATTRIBUTE = re.compile(r"(?<=[.!?)])\s+(?=\w+ \w+=)|\s(?=\w[\w-]*=)")
+_LONGEST = 10**5  # characters of a typed target
 
 
 @dataclass(frozen=True, eq=False)
@@ -102,12 +105,38 @@ def parse_target(given: Any, controls: tuple[str, ...], place: str) -> Target:
 def typed(texts: Sequence[str], controls: tuple[str, ...]) -> dict[str, Any]:
     """Parses typed parts, such as "food=French length=9", into a target's JSON object."""
     merged: dict[str, Any] = {}
-    for part in (part for text in texts for part in _BETWEEN_PARTS.split(text.strip())):
+    for part in (part for text in texts for part in _parts(text.strip())):
         ((key, value),) = _as_object(part, controls).items()
         if key in merged and key not in ("attribute", "span"):
             raise InputError(f"{key} is typed twice. For several targets, give a file.")
         merged[key] = f"{merged[key]}, {value}" if key in merged else value
     return merged
+
+
+def looks_like_a_tree(text: str) -> bool:
+    return text.lstrip().startswith("(") and not GAP.search(text)
+
+
+def _parts(text: str) -> Iterator[str]:
+    """Splits a line before each control's name, and before an attribute that follows a control."""
+    if len(text) > _LONGEST:
+        raise InputError(f"A typed target can have at most {_LONGEST:,} characters.")
+    for part in map(str.strip, _BETWEEN_PARTS.split(text)):
+        name, equals, value = part.partition("=")
+        key = name.strip().lower() if equals and name.strip().lower() in _ALL_KEYS else ""
+        body = value if key else part
+        gaps = [gap.end() for gap in GAP.finditer(part)]
+        if gaps and not key and re.search(r"\w=\w", part[: gaps[-1]]):
+            raise InputError(
+                "Type an attribute after the text with the gaps. If = is a part of that text, "
+                "begin it with infill=."
+            )
+        start = gaps[-1] if gaps else part.rfind(")") + 1 if looks_like_a_tree(body) else len(name)
+        is_other = gaps or looks_like_a_tree(body) or key not in ("", *_KEYS["attribute"])
+        if is_other and (found := _BEFORE_ATTRIBUTE.search(part, start)):
+            yield from (part[: found.start()].strip(), f"attribute={part[found.end() :]}")
+        else:
+            yield part
 
 
 def _as_object(given: Any, controls: tuple[str, ...]) -> dict[str, Any]:
@@ -123,7 +152,7 @@ def _as_object(given: Any, controls: tuple[str, ...]) -> dict[str, Any]:
         if equals and only != "infill" and not GAP.search(given) and not name.startswith("("):
             return {"attribute": given}
         if only or GAP.search(given) or name.startswith("("):
-            return {only or ("tree" if name.startswith("(") else "infill"): given}
+            return {only or ("tree" if looks_like_a_tree(given) else "infill"): given}
         return {"length" if name.isdecimal() else "attribute": given}
     if isinstance(given, list | tuple):
         is_span = bool(given) and not isinstance(given[0], str)
@@ -167,7 +196,8 @@ def _fields(row: dict[str, Any], controls: tuple[str, ...]) -> dict[str, Any]:
         fields["length"] = _whole_number(value("length"), "a length", least=1)
     if "infill" in controls:
         gold = row.get("gold", row.get("gold_labels", []))
-        fields["gold"] = _texts([gold] if isinstance(gold, str) else gold, "gold")
+        golds = _texts([gold] if isinstance(gold, str) else gold, "gold")
+        fields["gold"] = [each for each in golds if each.strip()]
         fields["pieces"] = _pieces(row)
     return fields
 

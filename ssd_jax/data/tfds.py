@@ -11,8 +11,9 @@ from typing import Any
 import filelock
 
 from ssd_jax.config.sections import DataConfig
-from ssd_jax.data.files import check_length, find_column, no_column
+from ssd_jax.data.text_files import check_length, find_column, no_column
 from ssd_jax.utils.errors import InputError, explained
+from ssd_jax.utils.files import user_path
 
 _HUB = "huggingface:"
 _READ_AT_ONCE = 256
@@ -20,7 +21,7 @@ _READ_AT_ONCE = 256
 
 class TfdsDataset:
     def __init__(self, config: DataConfig) -> None:
-        self._config, folder = config, Path(config.tfds).expanduser()
+        self._config, folder = config, user_path(config.tfds)
         self._is_folder = folder.is_dir() or "://" in config.tfds
         self.address = str(folder.resolve()) if folder.is_dir() else config.tfds
 

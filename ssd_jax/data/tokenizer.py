@@ -2,18 +2,21 @@
 
 import functools
 import hashlib
+import json
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any, overload
 
+import numpy as np
 import tokenizers
+from jaxtyping import Bool
 from tokenizers import Regex, decoders, models, normalizers, pre_tokenizers, trainers
 
 from ssd_jax.config.sections import TokenizerConfig
-from ssd_jax.data.words import NO_SPACE, WORD
+from ssd_jax.data import words
 from ssd_jax.utils.errors import InputError, explained
+from ssd_jax.utils.files import user_path
 
-_START, _END, _UNKNOWN = "<s>", "</s>", "<unk>"
+_START, _END = "<s>", "</s>"
 
 
 class Tokenizer:
@@ -57,6 +60,33 @@ class Tokenizer:
         if isinstance(texts, str):
             return self.encode([texts])[0]
         return [encoding.ids for encoding in _encoded(self._backend.encode_batch_fast, texts)]
+
+    @functools.cached_property
+    def content_digest(self) -> str:
+        """Like `digest`, but the same however an editor or Git has laid out the definition."""
+        content = json.dumps(
+            [self.start_id, self.end_id, json.loads(self.definition)], sort_keys=True
+        )
+        return hashlib.sha256(content.encode()).hexdigest()
+
+    def trimmed(self, prompt: str) -> str:
+        """A prompt as a model reads it. A final space belongs to the next token, so it is cut."""
+        kept = prompt.strip()
+        after = prompt.lstrip()[len(kept) :]
+        return kept + after[: after.rfind("\n") + 1] if self._keeps_line_breaks else kept
+
+    def owes_space(self, prompt: str) -> bool:
+        """Whether `trimmed` cuts white space from the prompt's end."""
+        return self.trimmed(prompt) != prompt.lstrip()
+
+    @functools.cached_property
+    def _keeps_line_breaks(self) -> bool:
+        return "\n" in self.decode(self.encode("a\na"))
+
+    def split_words(self, text: str) -> list[str]:
+        """Splits by a treebank tokenizer's own rule, which may be an earlier release's."""
+        self.encode(text)  # refuses what isn't Unicode
+        return [x for x, _ in self._backend.pre_tokenizer.pre_tokenize_str(words.composed(text))]
 
     def word_ids(self, words: Sequence[str]) -> list[int]:
         """Looks up each word whole, in a treebank tokenizer. One it lacks gets `unknown_id`."""
@@ -128,6 +158,15 @@ class Tokenizer:
             for name in names
         ]
 
+    @functools.cached_property
+    def follows_a_space(self) -> Bool[np.ndarray, " vocab"]:
+        """The tokens that a prompt's final space may stand before. The end token is one."""
+        pieces = map(self.piece, range(self.vocab_size))
+        found = np.array([x[:1] == " " and not words.closes(x[1:2].strip("-")) for x in pieces])
+        found |= not found.any()
+        found[self.end_id] = True
+        return found
+
     @property
     def special_ids(self) -> set[int]:
         """The ids of tokens such as <s> and <pad>, which stand for no text."""
@@ -156,7 +195,7 @@ def hub_tokenizer(name: str) -> Any:
 
     with _loading(name):
         return transformers.AutoTokenizer.from_pretrained(
-            str(Path(name).expanduser()) if name.startswith("~") else name, trust_remote_code=False
+            str(user_path(name)) if name.startswith("~") else name, trust_remote_code=False
         )
 
 
@@ -191,26 +230,37 @@ def _train(config: TokenizerConfig, documents: Sequence[str]) -> Tokenizer:
             show_progress=False,
         )
     else:
-        backend = tokenizers.Tokenizer(models.WordLevel(unk_token=_UNKNOWN))
+        backend = tokenizers.Tokenizer(models.WordLevel(unk_token=words.UNKNOWN))
         trainer = trainers.WordLevelTrainer(
             vocab_size=config.vocab_size,
             min_frequency=config.min_count,
-            special_tokens=[_START, _END, _UNKNOWN],
+            special_tokens=[_START, _END, words.UNKNOWN],
             show_progress=False,
         )
+        # Counted as a word too, it would get a second id. In its place, nothing else is cut anew.
+        documents = [text.replace(words.UNKNOWN, "0") for text in documents]
     steps: list[normalizers.Normalizer] = [normalizers.NFC()]
     if config.tidy_spaces:
         steps.append(normalizers.Replace(Regex(r"\s+"), " "))
         steps.append(normalizers.Replace(Regex(r" (?=[.,;:!?]+( |$))"), ""))
     backend.normalizer = normalizers.Sequence(steps)
     if config.kind == "treebank":
-        backend.pre_tokenizer = pre_tokenizers.Split(Regex(WORD), "removed", invert=True)
+        backend.pre_tokenizer = pre_tokenizers.Split(
+            Regex(words.TREEBANK_WORD), "removed", invert=True
+        )
         spaced = decoders.WordPiece(prefix="\0", cleanup=False)  # no word has that prefix
-        unspaced = decoders.Replace(Regex(NO_SPACE), "")
+        unspaced = decoders.Replace(Regex(words.NO_SPACE), "")
         backend.decoder = decoders.Sequence([spaced, decoders.Fuse(), unspaced])
     else:
         # A token carries the space before it, so decoding gives the text back as it was written.
-        backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=True)
+        piece = words.BPE_PIECE if config.kind == "bpe" else words.WORD_PIECE
+        backend.pre_tokenizer = pre_tokenizers.Sequence(
+            [
+                pre_tokenizers.Metaspace(" ", split=False),  # which puts a space before the text
+                pre_tokenizers.Split(Regex(piece), "isolated"),
+                pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
+            ]
+        )
         backend.decoder = decoders.ByteLevel()
     backend.train_from_iterator(documents, trainer)
     ids = backend.get_vocab()

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from ssd_jax.data.files import read_lines
+from ssd_jax.data.text_files import read_lines
 from ssd_jax.utils.errors import InputError
 
 UNIVERSAL_TAGS = (
@@ -105,12 +105,16 @@ def format_tree(parse: Parse) -> str:
     return f"(TOP {' '.join(leaves)})"
 
 
+def is_comment(line: str) -> bool:
+    return line.lstrip().startswith(("#", ";;", "*x*"))
+
+
 def tree_texts(path: Path) -> Iterator[tuple[int, str]]:
     """Yields each tree's first line number and its text. Indented lines continue a tree."""
     lines: list[str] = []
     first = depth = 0
     for number, line in enumerate(read_lines(path), start=1):
-        if line.isspace():
+        if line.isspace() or (depth <= 0 and is_comment(line)):
             continue
         if lines and (depth <= 0 or line.startswith("(")):
             yield first, " ".join(lines)
@@ -118,4 +122,5 @@ def tree_texts(path: Path) -> Iterator[tuple[int, str]]:
         first = first if lines else number
         lines.append(line.strip())
         depth += line.count("(") - line.count(")")
-    yield first, " ".join(lines)
+    if lines:
+        yield first, " ".join(lines)

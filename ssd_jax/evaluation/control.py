@@ -62,7 +62,8 @@ def _given_kept(attempt: Attempt) -> Share:
     # Each piece is taken where it first fits, which leaves nothing to backtrack over.
     first, *middle, last = (re.escape(piece) + r"(?!\S)" for piece in given)
     pattern = first + "".join(rf"(?>(?: \S+)+?{x})" for x in middle) + rf"(?: \S+)+{last}"
-    return bool(re.fullmatch(pattern, "".join(f" {word}" for word in attempt.words))), 1
+    written = "".join(f" {x}" for word in attempt.words for x in split_words(word))
+    return bool(re.fullmatch(pattern, written)), 1
 
 
 def _tags(attempt: Attempt, parse: Parse) -> Share:

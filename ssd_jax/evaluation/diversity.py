@@ -1,7 +1,6 @@
 """How varied samples are, and how much of them comes from a training set."""
 
 import bisect
-import re
 from collections import Counter
 from collections.abc import Hashable, Sequence
 from typing import Any
@@ -10,15 +9,11 @@ import numpy as np
 import sacrebleu
 from scipy import stats
 
+from ssd_jax.data.words import lower_words, spaced
 from ssd_jax.evaluation.bootstrap import Metric, percent, ratio
 
 Words = tuple[str, ...]
 _BLEU_ORDERS = range(1, 5)
-
-
-def words(text: str) -> Words:
-    """Splits a text into lower-cased words and punctuation marks."""
-    return tuple(re.findall(r"\w+|[^\w\s]", text.lower()))
 
 
 def ngrams(items: Sequence[Hashable], n: int) -> list[tuple[Any, ...]]:
@@ -29,7 +24,7 @@ def dist(texts: Sequence[str], groups: Sequence[Sequence[int]], n: int) -> Metri
     """The SSD-LM authors' Dist-n: a prompt's distinct n-grams over its *words*, then the mean."""
     shares, counted = np.zeros((2, len(texts)))
     for group in groups:
-        split = [texts[index].split(" ") for index in group if texts[index].strip()]
+        split = [spaced(texts[index]).split(" ") for index in group if texts[index].strip()]
         if total := sum(map(len, split)):
             distinct = {gram for each in split for gram in ngrams(each, n)}
             shares[group[0]], counted[group[0]] = len(distinct) / total, 1
@@ -109,7 +104,7 @@ def overlap(
     wholes = {*samples, *with_prompts} - {()}
     found: set[Words] = set()
     copied: set[Words] = set()
-    for document in map(words, documents):
+    for document in map(lower_words, documents):
         found |= sought.intersection(ngrams(document, 4))
         copied |= wholes & {document}
     pairs = zip(samples, with_prompts, strict=True)

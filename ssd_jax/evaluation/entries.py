@@ -5,22 +5,20 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ssd_jax.data.files import (
-    JSON_LINES,
-    PARQUET,
-    TABLES,
-    Record,
-    check_size,
-    find_column,
-    format_of,
-    no_column,
-    read_lines,
-    read_records,
-)
+from ssd_jax.data.files import JSON, JSON_LINES, PARQUET, TABLES, USUAL, Reading, read_records
+from ssd_jax.data.objects import as_text
 from ssd_jax.data.parser import MOST_WORDS
 from ssd_jax.data.prompts import PROMPT_COLUMNS
 from ssd_jax.data.targets import Target, check_controls, parse_target
+from ssd_jax.data.text_files import (
+    Record,
+    check_size,
+    find_column,
+    no_column,
+    read_lines,
+)
 from ssd_jax.utils.errors import InputError, located
+from ssd_jax.utils.files import job_record_of
 
 log = logging.getLogger(__name__)
 
@@ -74,10 +72,12 @@ def groups_of(entries: Sequence[Entry]) -> list[list[int]]:
 
 
 def as_gold(value: Any, place: str) -> tuple[str, ...]:
-    texts = [value] if isinstance(value, str) else value
+    texts = [as_text(value, "gold", place)] if isinstance(value, str | dict) else value
     if not (isinstance(texts, list | tuple) and texts and all(isinstance(x, str) for x in texts)):
         raise InputError(f"{place}: gold must be a string or a list of them, not {value!r:.40}.")
-    return tuple(texts)
+    if not (filled := tuple(as_text(x, "gold", place) for x in texts if x.strip())):
+        raise InputError(f"{place}: the gold text is empty. Fill it in, or remove the row.")
+    return filled
 
 
 def read_entries(
@@ -85,22 +85,28 @@ def read_entries(
     columns: Sequence[str] = ("text", "string"),
     gold_column: str | None = None,
     label_column: str | None = None,
+    reading: Reading = USUAL,
 ) -> list[Entry]:
     if not path.is_file():
         raise InputError(f"There is no file {path}.")
     check_size([path])
-    records = list(read_records(path, columns, lists=True))
+    if job_record_of(path.resolve()).exists() or job_record_of(path).exists():
+        rows = path.read_bytes().count(b"\n")
+        raise InputError(
+            f"{path} is from a job that is unfinished, and has {rows:,} rows so far. Run its "
+            "command again to finish it, or copy it under another name to score those rows."
+        )
+    records = list(read_records(path, columns, reading, lists=True))
     entries = entries_of(records, path, gold_column, label_column)
-    if format_of(path) not in (*JSON_LINES, PARQUET) and not records[0].other_fields:
-        _check_bare_texts(path, [record.text for record in records])
+    suffix = reading.format_of(path)
+    if suffix not in (JSON, *JSON_LINES, PARQUET) and not records[0].other_fields:
+        _warn_of_blank_lines(path, [record.text for record in records], suffix in TABLES)
     return entries
 
 
-def _check_bare_texts(path: Path, texts: Sequence[str]) -> None:
-    """Refuses misnamed JSON Lines, and warns of blank lines, which may be empty samples."""
-    if all(text.startswith('{"') and text.rstrip().endswith("}") for text in texts):
-        raise InputError(f"{path} looks like JSON Lines. Give it a name that ends in .jsonl.")
-    lines = sum(1 for _ in read_lines(path)) - (format_of(path) in TABLES)
+def _warn_of_blank_lines(path: Path, texts: Sequence[str], has_header: bool) -> None:
+    """They may be empty samples."""
+    lines = sum(1 for _ in read_lines(path)) - has_header
     if blank := lines - sum(1 + text.count("\n") for text in texts):
         log.warning(
             f"Blank lines in {path}, which are not read as samples: {blank:,}. "
@@ -118,7 +124,7 @@ def entries_of(
     needs_gold = gold_column or any(find_column(x.other_fields, gold_columns) for x in records)
 
     def entry(record: Record) -> Entry:
-        fields, place = record.other_fields, f"{path}, line {record.line}"
+        fields, place = record.other_fields, record.place
 
         def field(names: Sequence[str], needed: object, default: Any = None) -> Any:
             name = find_column(fields, names)
@@ -126,15 +132,13 @@ def entries_of(
                 raise no_column(place, list(fields), names)
             return default if name is None else fields[name]
 
-        prompt = field(PROMPT_COLUMNS, False, "")
-        if not isinstance(prompt, str):
-            raise InputError(f"{place}: the prompt must be a string, not {prompt!r:.40}.")
+        prompt = as_text(field(PROMPT_COLUMNS, False, ""), "prompt", place)
         gold = as_gold(field(gold_columns, True), place) if needs_gold else ()
         label = field([label_column], True) if label_column else None
         if label_column and type(label) not in (str, int):
             raise InputError(f"{place}: a label is a name or an index, not {label!r:.40}.")
         calls = str(fields.get("network_calls"))
-        count = int(calls) if calls.isdecimal() else None
+        count = int(calls) if calls.isdecimal() and len(calls) < 20 else None
         return Entry(record.text, prompt, gold, label, count, attempt_of(fields, place))
 
     return [entry(record) for record in records]

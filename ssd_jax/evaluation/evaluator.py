@@ -12,7 +12,7 @@ from ssd_jax.config.rules import check_value
 from ssd_jax.config.sections import DEFAULT_JUDGE, DEFAULT_PARSER
 from ssd_jax.data.parser import Parser
 from ssd_jax.data.trees import Parse
-from ssd_jax.data.words import join_words
+from ssd_jax.data.words import join_words, lacks_spaces, lower_words
 from ssd_jax.evaluation import control, diversity, references
 from ssd_jax.evaluation.bootstrap import FEWEST_PROMPTS, Estimate, Metric, estimate, percent, ratio
 from ssd_jax.evaluation.entries import MAX_ENTRIES, Attempt, Entry, as_gold, attempt_of, groups_of
@@ -32,6 +32,8 @@ class _Sheet:
         self.entries, self.groups = entries, groups_of(entries)
         self.by_prompt = len(self.groups) >= FEWEST_PROMPTS
         self.counts = {"samples": len(entries), "empty": sum(not x.text.strip() for x in entries)}
+        if unspaced := sum(lacks_spaces(x.text) for x in entries):
+            self.counts["cut_into_characters"] = unspaced
         self.scores: dict[str, Estimate] = {}
         self.not_computed: dict[str, str] = {}
         self.features: Float[np.ndarray, "texts width"] = np.zeros((0, 0))
@@ -165,7 +167,7 @@ class Evaluator:
             parses = functools.cache(functools.partial(self._parses, attempts))
             for name, compute in control.success_rates(attempts, parses):
                 sheet.attempt(name, compute)
-        words = [diversity.words(text) for text in texts]
+        words = [lower_words(text) for text in texts]
         tokens: Sequence[Sequence[Any]] = words
         if self._judge:
             tokens = [verdict.tokens for verdict in _judged(self._judge, sheet)]
@@ -180,7 +182,7 @@ class Evaluator:
         sheet.add("zipf", diversity.zipf(tokens))
         sheet.add("repetition", percent([diversity.ends_in_a_loop(each) for each in tokens]))
         if self._training_set:
-            with_prompts = [diversity.words(whole) for whole in wholes]
+            with_prompts = [lower_words(whole) for whole in wholes]
             for name, metric in diversity.overlap(words, with_prompts, self._training_set).items():
                 sheet.add(name, metric)
         sheet.add("length", ratio([len(each) for each in words]))

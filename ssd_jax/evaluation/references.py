@@ -8,6 +8,7 @@ import numpy as np
 import sacrebleu
 from jaxtyping import Float
 
+from ssd_jax.data.words import is_word, lower_words, spaced
 from ssd_jax.evaluation.bootstrap import Metric, percent
 
 FEWEST_FOR_MAUVE = 100
@@ -25,21 +26,34 @@ def _from_extra(module: str) -> Any:
 
 
 def bleu(texts: Sequence[str], references: Sequence[Sequence[str]]) -> Metric:
-    """Corpus BLEU-4, at sacrebleu's defaults."""
+    """Corpus BLEU-4, at sacrebleu's defaults. If no text has a 4-gram, lower orders decide."""
     scorer = sacrebleu.BLEU(effective_order=True)  # silences a warning, and changes no count
-    scores = [scorer.sentence_score(*pair) for pair in zip(texts, references, strict=True)]
+    pairs = zip(texts, references, strict=True)
+    scores = [scorer.sentence_score(spaced(x), list(map(spaced, theirs))) for x, theirs in pairs]
     parts = np.array([[*x.counts, *x.totals, x.sys_len, x.ref_len] for x in scores])
 
     def from_sums(sums: Float[np.ndarray, "10"]) -> float:
         n = sums.tolist()
-        return sacrebleu.BLEU.compute_bleu(n[:4], n[4:8], n[8], n[9], smooth_method="exp").score
+        return sacrebleu.BLEU.compute_bleu(
+            n[:4], n[4:8], n[8], n[9], smooth_method="exp", effective_order=True
+        ).score
 
     return Metric(parts, from_sums)
 
 
+class _RougeWords:
+    """rouge_score's own tokenizer drops all but a to z and the digits, and so whole scripts."""
+
+    def tokenize(self, text: str) -> Sequence[str]:
+        words = lower_words(text.replace("_", " "))
+        return list(filter(is_word, words)) or lower_words(text)
+
+
 def rouge_l(texts: Sequence[str], references: Sequence[Sequence[str]]) -> Metric:
     """The mean ROUGE-L F-measure, with each text scored against its best reference."""
-    scorer = _from_extra("rouge_score.rouge_scorer").RougeScorer(["rougeL"])
+    scorer = _from_extra("rouge_score.rouge_scorer").RougeScorer(
+        ["rougeL"], tokenizer=_RougeWords()
+    )
     pairs = zip(references, texts, strict=True)
     return percent([scorer.score_multi(*pair)["rougeL"].fmeasure for pair in pairs])
 

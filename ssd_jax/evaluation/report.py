@@ -6,7 +6,7 @@ from typing import Any
 
 from tabulate import tabulate
 
-from ssd_jax.utils.text import printable
+from ssd_jax.utils.text import plain_markdown, printable
 
 Column = Mapping[str, Any]  # counts, scores and not_computed
 
@@ -53,6 +53,7 @@ _COUNTS = {
     "tokens": "Tokens",
     "too_long": "Left out, as longer than the window",
     "empty": "Empty",
+    "cut_into_characters": "Cut into characters",
     "past_the_window": "Past the judge's window",
     "with_unknown_words": "With words the judge lacks",
 }
@@ -71,7 +72,7 @@ def table(
     columns: Mapping[str, Column], legend: str = "Brackets hold 95% bootstrap intervals."
 ) -> str:
     """Formats a Markdown table, transposed if it has many columns, with notes on missing scores."""
-    rows = [["", *(printable(name).replace("|", "\\|") for name in columns)]]
+    rows = [["", *map(plain_markdown, columns)]]
     for name, title in _COUNTS.items():
         counts = [column["counts"].get(name, 0) for column in columns.values()]
         if any(counts) or (name == "empty" and any(name in x["counts"] for x in columns.values())):
@@ -86,7 +87,11 @@ def table(
     for column in columns.values():
         for name, reason in column["not_computed"].items():
             lacking.setdefault(reason, {})[SCORES[name][0].split(",")[0]] = None
-    notes = [f"No {' or '.join(titles)}: {reason}." for reason, titles in lacking.items()]
+    notes = [f"No {' or '.join(titles)}: {printable(x)}." for x, titles in lacking.items()]
+    if any("cut_into_characters" in column["counts"] for column in columns.values()):
+        notes.append(
+            "In a script with no spaces, such as Chinese, each character counts as a word."
+        )
     drawn = tabulate(rows, headers="firstrow", tablefmt="github", disable_numparse=True)
     return "\n".join([drawn, "", legend, *notes])
 

@@ -21,7 +21,7 @@ from ssd_jax.sampling.pipeline import as_row, assemble, samples_of
 from ssd_jax.sampling.request import check_request
 from ssd_jax.storage.stored import checksum
 from ssd_jax.utils.errors import InputError, explained
-from ssd_jax.utils.files import replace_text
+from ssd_jax.utils.files import json_line, replace_text
 from ssd_jax.utils.timing import clock_without_compiling
 
 log = logging.getLogger(__name__)
@@ -172,12 +172,12 @@ def _write_samples(
         as_row(sample) | {"seconds": seconds} | ({"gold": x.gold} if x.gold else {})
         for x, sample in zip(asked, samples, strict=True)
     ]
-    replace_text(path, "".join(json.dumps(row) + "\n" for row in rows))
+    replace_text(path, "".join(map(json_line, rows)))
 
 
 def _read_samples(path: Path, asked: Sequence[Entry]) -> tuple[list[Entry], float]:
     with explained(f"{path} is damaged", "Delete it to run that point again."):
-        rows = list(map(json.loads, path.read_text(encoding="utf-8").splitlines()))
+        rows = list(map(json.loads, path.read_bytes().splitlines()))
         entries = [
             prompt._replace(
                 text=row["text"],

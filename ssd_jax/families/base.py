@@ -16,7 +16,7 @@ from ssd_jax.families.text_codec import TextCodec
 from ssd_jax.guidance.gradient import LogitGuidance, first_states
 from ssd_jax.guidance.guide import GuideSpec
 from ssd_jax.guidance.lexical import build_constraint
-from ssd_jax.guidance.patterns import START
+from ssd_jax.guidance.spacing import OwedSpace
 from ssd_jax.nn.weights import Weights
 from ssd_jax.protocols import (
     AnySampler,
@@ -167,6 +167,12 @@ class TextFamily(BaseFamily):
             block = sampler.block_size, model.tokenizer.vocab_size
             states = first_states(guides, len(request.prompts), block)
             found.append((LogitGuidance.create(guides, model.tokenizer, sampler), states))
-        if constraint := build_constraint(request.constraints, model.tokenizer, request.settings):
-            found.append((constraint, np.full(len(request.prompts), START, np.int32)))
+        tokenizer, prompts = model.tokenizer, request.prompts
+        owes = np.array([tokenizer.owes_space(prompt) for prompt in prompts])
+        if owes.any() and request.constraints.template is None:
+            found.append((OwedSpace(tokenizer.follows_a_space), owes))
+        if constraint := build_constraint(
+            request.constraints, tokenizer, request.settings, prompts
+        ):
+            found.append(constraint)
         return found

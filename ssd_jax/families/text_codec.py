@@ -19,7 +19,7 @@ _NOT_PACKED = (
 
 
 def encode_prompt(tokenizer: Tokenizer, prompt: str) -> list[int]:
-    return [tokenizer.start_id, *tokenizer.encode([prompt.strip()])[0]]
+    return [tokenizer.start_id, *tokenizer.encode([tokenizer.trimmed(prompt)])[0]]
 
 
 def check_block_size(name: str, block_size: int, window: int) -> None:
@@ -83,7 +83,7 @@ class TextCodec:
         text = whole[len(os.path.commonprefix([before, whole])) :]
         # A line break parts documents, since a judge would read "</s>" as four tokens of text.
         text += "".join("\n" + tokenizer.decode(x).removeprefix(" ") for x in documents[1:] if x)
-        if not prompt or prompt[-1].isspace():
+        if not prompt.strip() or tokenizer.owes_space(prompt):
             text = text.removeprefix(" ")
         return Sample(
             prompt, text, continuation.tokens, continuation.ended, cut, continuation.calls

@@ -39,7 +39,7 @@ def encode_after_prompts(
     """Yields the tokens of each prompt and text joined, and how many are the prompt's alone."""
     wholes = [prompt + text for prompt, text in zip(prompts, texts, strict=True)]
     if tokenizer.start_id != tokenizer.end_id:  # unlike GPT-2, it was trained on trimmed documents
-        prompts, wholes = [x.strip() for x in prompts], [x.strip() for x in wholes]
+        prompts, wholes = list(map(tokenizer.trimmed, prompts)), [x.strip() for x in wholes]
     for alone, row in zip(*map(tokenizer.encode, (prompts, wholes)), strict=True):
         yield row, len(os.path.commonprefix([alone, row]))  # type: ignore[type-var]
 

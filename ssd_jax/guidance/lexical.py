@@ -1,17 +1,18 @@
 """Turns required words, banned words, a length and a template into an automaton on tokens."""
 
 import math
-import re
 from collections.abc import Iterable, Sequence, Sized
 from typing import Any, NamedTuple
 
 import numpy as np
+import regex
 from jaxtyping import Bool, Float, Int
 
 from ssd_jax.config.rules import between, check_value
 from ssd_jax.config.sections import MAX_NEW_TOKENS, SampleConfig
 from ssd_jax.data.targets import GAP
 from ssd_jax.data.tokenizer import Tokenizer
+from ssd_jax.data.words import WORD, composed, is_word
 from ssd_jax.guidance import patterns
 from ssd_jax.guidance.constraint import ConstraintGuidance
 from ssd_jax.guidance.patterns import DEAD, DONE, START
@@ -20,6 +21,8 @@ from ssd_jax.utils.errors import InputError
 
 # The penalty for not ending the text, when it would have to break off early in the next block.
 _LATE_COST = 30.0
+# A block that ends in a banned word owes so many tokens, since what rescues it is seldom a word.
+_OWED_ON_A_BAN = 10
 _MAX_CHARACTERS = 10_000
 
 Words = str | Sequence[str]
@@ -52,9 +55,12 @@ class LexicalConstraints(NamedTuple):
 
 
 def build_constraint(
-    constraints: LexicalConstraints, tokenizer: Tokenizer, settings: SampleConfig
-) -> ConstraintGuidance | None:
-    """Compiles the constraints into an automaton on tokens, or returns None if there are none."""
+    constraints: LexicalConstraints,
+    tokenizer: Tokenizer,
+    settings: SampleConfig,
+    prompts: Sequence[str],
+) -> tuple[ConstraintGuidance, Int[np.ndarray, " prompts"]] | None:
+    """Compiles any constraints into an automaton on tokens, with its state after each prompt."""
     rules, must_end = _patterns(constraints, tokenizer), constraints.must_end
     _check_known(constraints, tokenizer)
     if not rules and not must_end:
@@ -63,7 +69,7 @@ def build_constraint(
         raise InputError("A length or a template says where the text ends: set stop_at_end=true.")
     fewest, most = _limits(constraints.length, settings.max_new_tokens)
 
-    machine = patterns.all_of(rules)
+    machine = patterns.all_of(rules, [_as_read(x, tokenizer, constraints) for x in prompts])
     kinds, free = _on_tokens(machine.moves, tokenizer, constraints.template is not None)
     end, closing = kinds[tokenizer.end_id], np.where(machine.accepting, DONE, DEAD)
     if settings.stop_at_end:
@@ -75,20 +81,27 @@ def build_constraint(
     moves[:, DONE] = DONE
 
     can_finish = _can_finish(moves, fewest, most)
-    if not can_finish[0, START]:
+    if not can_finish[0, machine.starts if len(prompts) else START].all():
         raise InputError(
             f"No text of {fewest} to {most} of this model's tokens meets all the constraints. "
             "They conflict, or need more tokens, or need a spelling that the tokenizer lacks."
         )
+    owed = _tokens_owed(free, machine.accepting) + _OWED_ON_A_BAN * machine.on_a_ban
     arrays: Any = (
         kinds,
         _bucketed(moves, DEAD, first_axis=1),
         np.array([fewest, most], np.int32),
         _bucketed(can_finish, False),
-        _bucketed(_tokens_owed(free, machine.accepting), np.inf).astype(np.float32),
+        _bucketed(owed, np.inf).astype(np.float32),
         np.float32(_LATE_COST * must_end),
     )
-    return ConstraintGuidance(*arrays)
+    return ConstraintGuidance(*arrays), machine.starts
+
+
+def _as_read(prompt: str, tokenizer: Tokenizer, constraints: LexicalConstraints) -> str:
+    """A final space is left for the text to write, and only a template is told of it."""
+    kept = tokenizer.trimmed(prompt)
+    return kept + " " * (constraints.template is not None and tokenizer.owes_space(prompt))
 
 
 def _patterns(constraints: LexicalConstraints, tokenizer: Tokenizer) -> list[patterns.Pattern]:
@@ -98,16 +111,17 @@ def _patterns(constraints: LexicalConstraints, tokenizer: Tokenizer) -> list[pat
     if banned := _words("banned", constraints.ban, tokenizer):
         rules.append(patterns.Banned(banned))
     if constraints.template is not None:
-        template = _text("A template", constraints.template)
+        template = _text("A template", constraints.template, tokenizer)
         if not GAP.search(template):
             raise InputError('The template has no gap. Mark each with ___, as in "The ___ is new."')
         rules.append(patterns.Template([_spelled(x, tokenizer) for x in GAP.split(template)]))
     return rules
 
 
-def _text(name: str, text: str) -> str:
+def _text(name: str, text: str, tokenizer: Tokenizer) -> str:
     if len(check_value(name, text, str)) > _MAX_CHARACTERS:
         raise InputError(f"{name} can have at most {_MAX_CHARACTERS:,} characters.")
+    tokenizer.encode(text)  # refuses what isn't Unicode
     return text.strip()
 
 
@@ -118,19 +132,20 @@ def _spelled(text: str, tokenizer: Tokenizer) -> str:
 
 def _words(kind: str, given: Words, tokenizer: Tokenizer) -> list[str]:
     listed = given if isinstance(given, Iterable) and not isinstance(given, str) else [given]
-    words = [" ".join(_text(f"A {kind} word", word).split()) for word in listed]
+    words = [" ".join(_text(f"A {kind} word", word, tokenizer).split()) for word in listed]
     if not all(words):
         raise InputError(f"A {kind} word can't be empty.")
     # A ban holds as typed too, since other tokens may spell it that way.
     typed = words if kind == "banned" else []
-    return sorted({*typed, *(_spelled(word, tokenizer) or word for word in words)})
+    return sorted({*typed, *(_spelled(word, tokenizer).strip() or word for word in words)})
 
 
 def _check_known(constraints: LexicalConstraints, tokenizer: Tokenizer) -> None:
     required = (
         [constraints.require] if isinstance(constraints.require, str) else constraints.require
     )
-    for word in re.findall(r"[^\W_]+", " ".join([*required, constraints.template or ""])):
+    given = " ".join([*required, constraints.template or ""])
+    for word in filter(is_word, regex.findall(WORD, composed(given.replace("_", " ")))):
         cases = tokenizer.encode([word, word.lower(), word.title()])
         if all(tokenizer.unknown_id in ids for ids in cases):
             raise InputError(f"The model's tokenizer doesn't know {word!r}, so it can't write it.")
@@ -147,7 +162,7 @@ def _limits(length: Sequence[int] | None, max_new_tokens: int) -> tuple[int, int
 
 
 def _on_tokens(
-    by_byte: Int[np.ndarray, "states 256"], tokenizer: Tokenizer, only_text: bool
+    by_byte: Int[np.ndarray, "states symbols"], tokenizer: Tokenizer, only_text: bool
 ) -> tuple[Int[np.ndarray, " vocab"], Int[np.ndarray, "states kinds"]]:
     """Lifts an automaton on bytes to tokens. Returns each token's kind, and the kinds' moves.
 
@@ -162,8 +177,8 @@ def _on_tokens(
         if id_ in (tokenizer.start_id, tokenizer.end_id):
             piece = b"\n"  # which is what stands for it in a sample's text
         states = np.full_like(everywhere, DEAD) if id_ in ruled_out else everywhere
-        for byte in piece:
-            states = columns[byte].take(states)
+        for symbol in patterns.symbols_of(piece):
+            states = columns[symbol].take(states)
         kinds.append(numbers.setdefault((states.tobytes(), id_ == tokenizer.end_id), len(numbers)))
     moves = np.stack([np.frombuffer(states, np.int16) for states, _ in numbers], axis=1)
     return np.array(kinds, np.int32), moves

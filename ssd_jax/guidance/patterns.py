@@ -1,35 +1,62 @@
 """Required words, banned words and templates, as machines that read a text byte by byte.
 
-On bytes, a rule holds however the text is cut into tokens and blocks.
+On bytes, a rule holds however the text is cut into tokens and blocks. A byte outside ASCII comes
+with whether its character is a letter, if the token holds all of that character.
 """
 
+import collections
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from jaxtyping import Bool, Int
 
+from ssd_jax.data.words import composed, is_letter, spaces_after
 from ssd_jax.utils.errors import InputError
 
 DEAD, DONE, START = range(3)  # a rule is broken; the text has ended; nothing is written yet
 MAX_STATES = 4096
+_OF_A_LETTER, _OF_ANOTHER, SYMBOLS = 256, 512, 768  # the first two are added to a byte
+# UTF-8 has neither byte. One opens a word that needs no boundary, and one marks a prompt's matches.
+_ANYWHERE, _IN_PROMPT = b"\xff", b"\xfe"
 _VISIBLE, _ANY_MORE = -1, -2  # a gap is one of each
 _CASES: tuple[Callable[[str], str], ...] = (str, str.lower, str.upper, str.title, str.capitalize)
+_TOO_LARGE = (
+    f"These constraints need more than {MAX_STATES:,} states together. That is room "
+    "for about 6 required words or 500 banned ones, and fewer of both: use fewer."
+)
+
+
+def symbols_of(piece: bytes) -> Sequence[int]:
+    """What the machines read for a token's bytes."""
+    if piece.isascii():
+        return piece
+    symbols: list[int] = []
+    for character in piece.decode(errors="surrogateescape"):
+        own = character.encode(errors="surrogateescape")
+        sort = 0 if len(own) == 1 else _OF_A_LETTER if is_letter(character) else _OF_ANOTHER
+        symbols += [sort + byte for byte in own]
+    return symbols
 
 
 class Pattern(Protocol):
     """A rule on texts, as a deterministic automaton with hashable states."""
 
-    start: Any
+    def start(self, prompt: str) -> Hashable:
+        """The state before a text that follows `prompt`."""
 
-    def read(self, state: Any, byte: int) -> Hashable:
+    def read(self, state: Any, symbol: int) -> Hashable:
         """The next state, or None once no continuation can meet the rule."""
 
     def accepts(self, state: Any) -> bool:
         """Whether a text that ends in this state meets the rule."""
 
-    def kind(self, byte: int) -> Hashable:
-        """A value that is equal only for bytes that `read` treats alike in every state."""
+    def kind(self, symbol: int) -> Hashable:
+        """A value that is equal only for symbols that `read` treats alike in every state."""
+
+
+def _spelling(word: str) -> bytes:
+    return _ANYWHERE * (not is_letter(word[0])) + word.encode().lower()
 
 
 class _Words:
@@ -38,75 +65,113 @@ class _Words:
     Its state is the set of partial matches, which has b"" just after a word boundary.
     """
 
-    def __init__(self, words: Sequence[str], wide_letters: bool) -> None:
-        self.wide_letters = wide_letters
+    def __init__(self, words: Sequence[str], breaks_in_doubt: bool) -> None:
+        if sum(map(len, words)) > 100 * MAX_STATES:
+            raise InputError(_TOO_LARGE)
+        self.breaks_in_doubt = breaks_in_doubt
         # bytes.lower() covers ASCII, and these forms cover the other letters.
-        self.spellings = [{case(word).encode().lower() for case in _CASES} for word in words]
+        self.spellings = [{_spelling(case(word)) for case in _CASES} for word in words]
+        pairs = zip(words, self.spellings, strict=True)
+        self.end_anywhere = {x for word, forms in pairs if not is_letter(word[-1]) for x in forms}
         self.prefixes = [
             {form[:size] for form in forms for size in range(1, len(form) + 1)}
             for forms in self.spellings
         ]
         self.letters = {byte for forms in self.spellings for form in forms for byte in form}
+        self.letters -= set(_ANYWHERE)
 
-    def kind(self, byte: int) -> Hashable:
-        letter = bytes([byte]).lower()
-        return letter[0] in self.letters and letter, letter.isspace(), self.is_boundary(byte)
+    def kind(self, symbol: int) -> Hashable:
+        letter = bytes([symbol % 256]).lower()
+        return letter[0] in self.letters and letter, letter.isspace(), self.is_boundary(symbol)
 
-    def is_boundary(self, byte: int) -> bool:
-        return not (bytes([byte]).isalnum() or (self.wide_letters and (byte > 127 or byte == 95)))
+    def is_boundary(self, symbol: int) -> bool:
+        if symbol >= _OF_A_LETTER:
+            return symbol >= _OF_ANOTHER
+        is_in_doubt = symbol > 127 or symbol == ord("_")
+        return self.breaks_in_doubt if is_in_doubt else not chr(symbol).isalnum()
 
-    def breaks_before(self, partial: frozenset[bytes], byte: int) -> bool:
-        """A word may begin or end anywhere but between two letters."""
-        return self.is_boundary(byte) or b"" in partial
+    def ended(self, partial: frozenset[bytes], symbol: int) -> frozenset[bytes]:
+        """The matches that may end before `symbol`: anywhere but between two letters."""
+        return (
+            partial if self.is_boundary(symbol) or b"" in partial else partial & self.end_anywhere
+        )
 
-    def extend(self, partial: frozenset[bytes], byte: int, among: set[bytes]) -> frozenset[bytes]:
-        """The partial matches after one more byte, keeping only the prefixes in `among`."""
-        if self.is_boundary(byte):
-            partial |= {b""}
-        letter = bytes([byte]).lower()
+    def extend(self, partial: frozenset[bytes], symbol: int, among: set[bytes]) -> frozenset[bytes]:
+        """The partial matches after one more symbol, keeping only the prefixes in `among`."""
+        boundary = {b""} if self.is_boundary(symbol) else set()
+        matches, letter = {*partial, *boundary, _ANYWHERE}, bytes([symbol % 256]).lower()
         if letter.isspace():  # any run of it is the one space in a phrase
-            longer = frozenset(match.rstrip() + b" " for match in partial) & among
-        else:
-            longer = frozenset(match + letter for match in partial) & among
-        return longer | {b""} if self.is_boundary(byte) else longer
+            return frozenset({match.rstrip() + b" " for match in matches} & among | boundary)
+        if letter == _ANYWHERE:  # which a byte-level tokenizer has a token for
+            return frozenset(boundary)
+        return frozenset({match + letter for match in matches} & among | boundary)
 
 
 class Banned(_Words):
-    """Rejects a text with any of the words. To be safe, any non-ASCII character ends a word."""
+    """Rejects a text with any of the words, even one that begins in the prompt."""
 
     def __init__(self, words: Sequence[str]) -> None:
-        super().__init__(words, wide_letters=False)
-        self.start = frozenset([b""])
+        super().__init__(words, breaks_in_doubt=True)
         self.whole, self.partial = set().union(*self.spellings), set().union(*self.prefixes)
+        self.longest = max(map(len, self.whole))
+        if len(self.partial) > MAX_STATES:
+            raise InputError(_TOO_LARGE)
 
-    def read(self, state: frozenset[bytes], byte: int) -> Hashable:
-        if self.breaks_before(state, byte) and not self.accepts(state):
+    def start(self, prompt: str) -> Hashable:
+        state = frozenset([b""])
+        tail = (" ".join(composed(prompt).split()) + " " * prompt[-1:].isspace())[
+            -self.longest - 1 :
+        ]
+        for symbol in symbols_of(tail.encode()):
+            state = self.extend(state, symbol, self.partial)
+        # Neither may the text open with a banned word that only the prompt's letters would hide.
+        return state | {b""} | ({_IN_PROMPT} if state & self.whole else set())
+
+    def read(self, state: frozenset[bytes], symbol: int) -> Hashable:
+        if _IN_PROMPT not in state and self.ended(state, symbol) & self.whole:
             return None
-        return self.extend(state, byte, self.partial)
+        return self.extend(state, symbol, self.partial)
 
     def accepts(self, state: frozenset[bytes]) -> bool:
-        return not state & self.whole
+        return _IN_PROMPT in state or not state & self.whole
 
 
 class Required(_Words):
-    """Accepts a text with all of the words. To be safe, no non-ASCII character ends a word."""
+    """Accepts a text with all of the words, none of them joined to the prompt's last word."""
 
     State = tuple[frozenset[bytes], frozenset[int]]  # partial matches, and the words still missing
 
     def __init__(self, words: Sequence[str]) -> None:
-        super().__init__(words, wide_letters=True)
-        self.start = frozenset([b""]), frozenset(range(len(words)))
+        super().__init__(words, breaks_in_doubt=False)
+        if self._fewest_states(words) > MAX_STATES:
+            raise InputError(_TOO_LARGE)
+        self._sought: dict[frozenset[int], set[bytes]] = {}
 
-    def read(self, state: State, byte: int) -> Hashable:
-        missing = self._unmatched(state) if self.breaks_before(state[0], byte) else state[1]
-        among = set().union(*(self.prefixes[word] for word in missing))
-        return self.extend(state[0], byte, among), missing
+    @staticmethod
+    def _fewest_states(words: Sequence[str]) -> int:
+        """There is a state for each prefix, with each set of missing words that has its word."""
+        apart: list[str] = []  # a word inside another is found with it, and adds next to nothing
+        for word in sorted({word.lower() for word in words}, key=len, reverse=True):
+            if 2 ** len(apart) <= MAX_STATES and not any(word in other for other in apart):
+                apart.append(word)
+        sharing = collections.Counter(x[: size + 1] for x in apart for size in range(len(x)))
+        return sum(2 ** len(apart) - 2 ** (len(apart) - count) for count in sharing.values())
+
+    def start(self, prompt: str) -> Hashable:
+        boundary = [] if is_letter(prompt[-1:]) else [b""]
+        return frozenset(boundary), frozenset(range(len(self.spellings)))
+
+    def read(self, state: State, symbol: int) -> Hashable:
+        missing = self._unmatched(self.ended(state[0], symbol), state[1])
+        if missing not in self._sought:
+            self._sought[missing] = set().union(*(self.prefixes[word] for word in missing))
+        return self.extend(state[0], symbol, self._sought[missing]), missing
 
     def accepts(self, state: State) -> bool:
-        return not self._unmatched(state)
+        return not self._unmatched(*state)
 
-    def _unmatched(self, state: State) -> frozenset[int]:
-        return frozenset(word for word in state[1] if not state[0] & self.spellings[word])
+    def _unmatched(self, matches: frozenset[bytes], missing: frozenset[int]) -> frozenset[int]:
+        return frozenset(word for word in missing if not matches & self.spellings[word])
 
 
 class Template:
@@ -114,13 +179,21 @@ class Template:
 
     def __init__(self, literals: Sequence[str]) -> None:
         """There is a gap between each two literals."""
-        self.items = [ord(" ")]  # which a text may open with, or not
+        self.items = [ord(" ")]  # which a text may open with, or must
+        self.opening = literals[0][:4] or "a"  # a gap opens as any word does
         for number, literal in enumerate(literals):
             self.items += [_VISIBLE, _ANY_MORE] * (number > 0) + list(literal.encode())
-        self.start = frozenset([0, 1])
+        if len(self.items) > MAX_STATES:
+            raise InputError(f"A template can have at most {MAX_STATES:,} bytes.")
 
-    def read(self, state: frozenset[int], byte: int) -> Hashable:
-        reached = set()
+    def start(self, prompt: str) -> Hashable:
+        last = prompt[-1:]
+        is_open = is_letter(last) or (last and last in ".,;:!?%)]”")
+        needs_space = last == " " or (is_open and spaces_after([last, self.opening])[0])
+        return frozenset([0] if needs_space else [0, 1])
+
+    def read(self, state: frozenset[int], symbol: int) -> Hashable:
+        reached, byte = set(), symbol % 256
         for place in state - {len(self.items)}:
             item = self.items[place]
             if item == _ANY_MORE:
@@ -136,29 +209,34 @@ class Template:
     def accepts(self, state: frozenset[int]) -> bool:
         return len(self.items) in state
 
-    def kind(self, byte: int) -> Hashable:
+    def kind(self, symbol: int) -> Hashable:
+        byte = symbol % 256
         return byte if byte in self.items else None, byte > ord(" ")
 
 
 class ByteMachine(NamedTuple):
     """An automaton as tables. Its first states are `DEAD`, `DONE` and `START`."""
 
-    moves: Int[np.ndarray, "states 256"]
+    moves: Int[np.ndarray, "states symbols"]
     accepting: Bool[np.ndarray, " states"]
+    on_a_ban: Bool[np.ndarray, " states"]  # the text ends in a banned word, and must lengthen it
+    starts: Int[np.ndarray, " prompts"]  # an empty prompt's is `START`
 
 
-def all_of(patterns: Sequence[Pattern]) -> ByteMachine:
+def all_of(patterns: Sequence[Pattern], prompts: Sequence[str] = ()) -> ByteMachine:
     """Builds the product automaton, which accepts the texts that all the patterns accept."""
-    kinds = [tuple(pattern.kind(byte) for pattern in patterns) for byte in range(256)]
-    # Only the first byte of each kind is read. The others get copies of its column.
+    kinds = [tuple(pattern.kind(symbol) for pattern in patterns) for symbol in range(SYMBOLS)]
+    # Only the first symbol of each kind is read. The others get copies of its column.
     examples, columns = np.unique([kinds.index(kind) for kind in kinds], return_inverse=True)
-    states = [tuple(pattern.start for pattern in patterns)]
-    numbers, moves = {states[0]: START}, [[DEAD] * len(examples), [DONE] * len(examples)]
+    firsts = {x: tuple(each.start(x) for each in patterns) for x in dict.fromkeys(["", *prompts])}
+    states = list(dict.fromkeys(firsts.values()))
+    numbers = {state: number for number, state in enumerate(states, start=START)}
+    moves = [[DEAD] * len(examples), [DONE] * len(examples)]
     known: list[dict[Hashable, list[Hashable]]] = [{} for _ in patterns]
     for state in states:  # which grows as it goes
         for pattern, part, rows in zip(patterns, state, known, strict=True):
             if part not in rows:
-                rows[part] = [pattern.read(part, byte) for byte in examples.tolist()]
+                rows[part] = [pattern.read(part, symbol) for symbol in examples.tolist()]
         row = []
         for column in range(len(examples)):
             after = tuple(rows[part][column] for part, rows in zip(state, known, strict=True))
@@ -168,12 +246,14 @@ def all_of(patterns: Sequence[Pattern]) -> ByteMachine:
             row.append(numbers.get(after, DEAD))
         moves.append(row)
         if START + len(states) > MAX_STATES:
-            raise InputError(
-                f"These constraints need more than {MAX_STATES:,} states together. That is room "
-                "for about 6 required words or 500 banned ones, and fewer of both: use fewer."
-            )
-    accepting = [
-        all(pattern.accepts(part) for pattern, part in zip(patterns, state, strict=True))
-        for state in states
-    ]
-    return ByteMachine(np.array(moves, np.int16)[:, columns], np.array([False, True, *accepting]))
+            raise InputError(_TOO_LARGE)
+    accepts = np.array(
+        [[each.accepts(part) for each, part in zip(patterns, x, strict=True)] for x in states], bool
+    )
+    is_ban = np.array([isinstance(each, Banned) for each in patterns], bool)
+    return ByteMachine(
+        moves=np.array(moves, np.int16)[:, columns],
+        accepting=np.append([False, True], accepts.all(axis=1)),
+        on_a_ban=np.append([False, False], ~accepts[:, is_ban].all(axis=1)),
+        starts=np.array([numbers[firsts[prompt]] for prompt in prompts], np.int32),
+    )

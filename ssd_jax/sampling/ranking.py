@@ -7,6 +7,7 @@ import numpy as np
 from jaxtyping import Float
 
 from ssd_jax.config.rules import check_value, one_of
+from ssd_jax.data.words import spaced
 from ssd_jax.guidance.guide import GuideSpec
 from ssd_jax.guidance.rewards import total_reward
 from ssd_jax.protocols import GenerationRequest, Sample
@@ -20,7 +21,7 @@ def agreement(texts: Sequence[str]) -> Float[np.ndarray, " texts"]:
     """Each text's mean BLEU against the others. The highest has the least Bayes risk."""
     import sacrebleu
 
-    bleu = sacrebleu.BLEU(effective_order=True)
+    bleu, texts = sacrebleu.BLEU(effective_order=True), list(map(spaced, texts))
     scores = np.array([[bleu.sentence_score(a, [b]).score for b in texts] for a in texts])
     return (scores.sum(axis=1) - scores.diagonal()) / max(len(texts) - 1, 1)
 

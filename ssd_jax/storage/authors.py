@@ -29,7 +29,8 @@ _SAMPLE = SampleConfig(max_new_tokens=50, steps=1000, placement="uniform", early
 
 
 def is_authors_layout(source: Source) -> bool:
-    return any(source.find(file) for file in (_SIMPLEX_LAYER, _TIME_LAYER))
+    is_roberta = source.config()["model_type"] == "roberta"
+    return is_roberta and any(source.find(file) for file in (_SIMPLEX_LAYER, _TIME_LAYER))
 
 
 def read_authors(source: Source) -> StoredModel:

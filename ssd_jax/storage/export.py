@@ -60,14 +60,20 @@ def _cast(tensors: Tensors, dtype: str) -> Tensors:
 
 @contextlib.contextmanager
 def _writing(folder: Path) -> Iterator[Path]:
-    """The folder appears whole, or not at all."""
+    """A new folder appears whole, or not at all. An empty one is filled, with its config last."""
     with explained(f"Can't write {folder}"):
+        # A rename can't replace the current folder, a link or a mount point.
+        is_new = not (folder := folder.resolve()).exists()
         folder.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
+        with tempfile.TemporaryDirectory(dir=folder.parent if is_new else folder) as scratch:
             draft = Path(scratch, "model")
             draft.mkdir()
             yield draft
-            draft.replace(folder)
+            if is_new:
+                draft.replace(folder)
+                return
+            for path in sorted(draft.iterdir(), key=lambda path: path.name == _CONFIG):
+                path.replace(folder / path.name)
 
 
 def write_export(folder: Path, export: Export, dtype: str, license: str | None = None) -> None:
@@ -90,6 +96,7 @@ def write_export(folder: Path, export: Export, dtype: str, license: str | None =
         "start_id": model.tokenizer.start_id,
         "end_id": model.tokenizer.end_id,
         "checksum": stored.checksum(weights),
+        "tokenizer_digest": model.tokenizer.content_digest,
     }
     own_card = model.card or card.export_card(model, export.card, about["extensions"])
     with _writing(folder) as draft:
@@ -132,6 +139,10 @@ def describe_export(source: Source) -> tuple[StoredModel, int]:
     with explained(f"{source}/{_TOKENIZER} is damaged", mend):
         definition = source.need(_TOKENIZER).read_text(encoding="utf-8-sig")
         tokenizer = Tokenizer(definition, start_id, end_id)
+    if about.get("tokenizer_digest") not in (None, tokenizer.content_digest):  # version 1 has none
+        raise InputError(
+            f"{source}/{_TOKENIZER} is not the tokenizer that the weights were trained with. {mend}"
+        )
     return StoredModel(config, tokenizer, {}, home=source.name, extensions=needed), checksum
 
 

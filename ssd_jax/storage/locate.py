@@ -14,6 +14,7 @@ from ssd_jax.storage.run import RunDirectory
 from ssd_jax.storage.source import Source
 from ssd_jax.storage.stored import StoredModel
 from ssd_jax.utils.errors import InputError
+from ssd_jax.utils.files import user_path
 
 _BUNDLED = Path(__file__).parent.parent / "models"
 
@@ -40,7 +41,7 @@ def locate(name: str | os.PathLike[str], needs_owner: bool = False) -> Checkpoin
     if checkpoint := _find_checkpoint(name):
         return checkpoint
     source = Source(name)
-    if not is_export(Path(name).expanduser()):
+    if not is_export(user_path(name)):
         if str(name) in bundled_models():
             return Source(_BUNDLED / name)
         if not source.is_on_hub or (needs_owner and "/" not in source.name):

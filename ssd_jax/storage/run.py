@@ -32,6 +32,7 @@ _OF_THE_MODELS_USE = (
 _MAY_CHANGE = (
     *_OF_THE_MODELS_USE,
     *("data.path", "data.tfds", "data.url", "data.toy_documents", "data.cache"),
+    *("data.format", "data.quoting"),
     *("classifier.model", "classifier.labels"),
     *("model.remat", "train.accumulation", "train.rows_at_once", "train.shard_weights"),
     *("train.steps", "train.log_every", "train.eval_"),

@@ -1,6 +1,7 @@
 """A model's files, in a folder or on the Hugging Face Hub, and the tensors in them."""
 
 import json
+import logging
 import os
 import re
 from pathlib import Path
@@ -11,6 +12,9 @@ import numpy as np
 import safetensors.numpy
 
 from ssd_jax.utils.errors import InputError, explained
+from ssd_jax.utils.files import user_path
+
+log = logging.getLogger(__name__)
 
 Tensors = dict[str, np.ndarray]
 
@@ -22,11 +26,15 @@ _WEIGHT_FILES = (
 )
 
 
+class Unreachable(InputError):
+    """The Hub didn't say whether it has a file."""
+
+
 class Source:
     """A model's folder or Hub repository, from which files are fetched on demand."""
 
     def __init__(self, name: str | os.PathLike[str], subfolder: str = "") -> None:
-        path, self._prefix = Path(name).expanduser(), subfolder and f"{subfolder}/"
+        path, self._prefix = user_path(name), subfolder and f"{subfolder}/"
         self.name, self.is_local = str(path), path.is_dir()
         # "runs/typo" has the form of a Hub id, but beside a folder "runs" it is a mistyped path.
         in_a_folder = len(path.parts) > 1 and path.parent.is_dir()
@@ -48,14 +56,28 @@ class Source:
         with explained(f"Can't download {self} from the Hub", self._remedy):
             try:
                 return Path(huggingface_hub.hf_hub_download(self.name, file))
-            except huggingface_hub.errors.EntryNotFoundError:  # absent, or offline and not cached
+            except huggingface_hub.errors.LocalEntryNotFoundError:
+                # The cache also remembers the files that the Hub once said it lacks.
+                if huggingface_hub.try_to_load_from_cache(self.name, file) is not None:
+                    return None
+                raise Unreachable(
+                    f"Can't download {file} of {self.name}: there is no connection to the Hub, or "
+                    f"it refused. {self._remedy}"
+                ) from None
+            except huggingface_hub.errors.EntryNotFoundError:
                 return None
 
     def need(self, *files: str) -> Path:
         """Returns the local path of the first of `files` that exists, or raises."""
+        failures = []
         for file in files:
-            if path := self.find(file):
-                return path
+            try:
+                if path := self.find(file):
+                    return path
+            except Unreachable as error:  # a later one may be in the cache
+                failures.append(error)
+        if failures:
+            raise failures[0]
         wanted = " or ".join(file for file in files if not file.endswith(".index.json"))
         if self.is_local:
             raise InputError(f"{Path(str(self), wanted)} is missing.")
@@ -69,7 +91,11 @@ class Source:
             return json.loads(path.read_text(encoding="utf-8-sig"))
 
     def card(self) -> bytes:
-        return path.read_bytes() if (path := self.find("README.md")) else b""
+        try:
+            return path.read_bytes() if (path := self.find("README.md")) else b""
+        except Unreachable:  # transformers doesn't cache it, and the model works without it
+            log.warning(f"There is no connection to the Hub, so {self} has no card or licence.")
+            return b""
 
     def tensors(self) -> Tensors:
         """The weights of a model in transformers' layout, from one file or several."""

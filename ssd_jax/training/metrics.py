@@ -3,11 +3,14 @@
 import contextlib
 import json
 import logging
+import time
 from collections.abc import Callable, Iterator
 from typing import Any, Self
 
 from etils import epath
-from tensorboardX import SummaryWriter
+from tensorboardX import summary
+from tensorboardX.event_file_writer import EventsWriter
+from tensorboardX.proto.event_pb2 import Event, SessionLog
 
 from ssd_jax import parallel
 from ssd_jax.storage.run import RunDirectory
@@ -30,14 +33,21 @@ def _forget_after(path: epath.Path, step: int) -> None:
 
 
 class _Board:
-    """Writes the metrics for TensorBoard. A failure is logged, and never stops the run."""
+    """Writes the metrics for TensorBoard. A failure is logged, and never stops the run.
+
+    `SummaryWriter` isn't used: if a write fails in its thread, the next call waits for ever.
+    """
 
     def __init__(self, folder: epath.Path, first_step: int) -> None:
         self._writer: Any = None
         with self._tolerated():
             # Absolute, or tensorboardX would take a colon in it for a cloud's prefix.
-            place = str(folder if is_remote(folder) else folder.resolve())
-            self._writer = SummaryWriter(place, purge_step=first_step + 1)
+            place = folder if is_remote(folder) else folder.resolve()
+            if not is_remote(folder):
+                place.mkdir(exist_ok=True)
+            self._writer = EventsWriter(str(place / "events"))
+            # TensorBoard then forgets the steps that a resumed run takes again.
+            self._add(first_step + 1, session_log=SessionLog(status=SessionLog.START))
 
     def write(self, row: dict[str, Any]) -> None:
         if self._writer is None:
@@ -47,10 +57,13 @@ class _Board:
                 if name == "samples":
                     # Indented, because TensorBoard would read the text as Markdown.
                     lines = (f"    {line}" for line in "\n".join(value).splitlines())
-                    self._writer.add_text(name, "\n".join(lines), row["step"])
+                    self._add(row["step"], summary=summary.text(name, "\n".join(lines)))
                 elif name != "step":
-                    self._writer.add_scalar(name, value, row["step"])
+                    self._add(row["step"], summary=summary.scalar(name, value))
             self._writer.flush()
+
+    def _add(self, step: int, **content: Any) -> None:
+        self._writer.write_event(Event(wall_time=time.time(), step=step, **content))
 
     def close(self) -> None:
         if self._writer is not None:

@@ -3,7 +3,9 @@
 import contextlib
 import functools
 import os
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from filelock import FileLock
 
@@ -26,11 +28,32 @@ def _drop_unfinished(folder: Path) -> None:
                 program.unlink()
 
 
+def _dropping_damaged(read: Callable[..., Any]) -> Callable[..., Any]:
+    """JAX never writes over a program that it can't read, so it would compile that on every run."""
+
+    @functools.wraps(read)
+    def read_or_drop(cache_key: str, *arguments: Any, **keywords: Any) -> Any:
+        import jax
+
+        try:
+            return read(cache_key, *arguments, **keywords)
+        except Exception as error:
+            program = Path(jax.config.values["jax_compilation_cache_dir"], f"{cache_key}-cache")
+            if isinstance(error, OSError) or not program.is_file():
+                raise
+            program.unlink(missing_ok=True)
+            return None, None
+
+    return read_or_drop
+
+
 @functools.cache  # once a process, so that a later change by the user stands
 def keep_compiled_programs() -> None:
     """Turns on JAX's persistent compile cache, and leaves alone any option that the user set."""
     import jax  # imported late, since commands that only read files don't need it
+    from jax._src import compilation_cache as cache  # it has no public hook
 
+    cache.get_executable_and_time = _dropping_damaged(cache.get_executable_and_time)
     options = jax.config.values
     has_folder = options["jax_compilation_cache_dir"] is not None
     if has_folder or not options["jax_enable_compilation_cache"]:

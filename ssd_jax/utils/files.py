@@ -1,8 +1,25 @@
-"""Small files that must survive a kill, on a disk or in a bucket."""
+"""Paths, and small files that must survive a kill, on a disk or in a bucket."""
 
+import json
 import os
 from pathlib import Path
 from typing import Any
+
+
+def user_path(name: str | os.PathLike[str]) -> Path:
+    """Expands ~ as a shell does. `Path.expanduser` raises on a name such as ~draft.txt."""
+    return Path(os.path.expanduser(name))
+
+
+def job_record_of(output: Path) -> Path:
+    """The hidden file that lies beside a file of samples until that is finished."""
+    return output.with_name(f".{output.name}.unfinished")
+
+
+def json_line(row: dict[str, Any]) -> str:
+    """A row of JSON Lines. JSON has no NaN or infinity, so each becomes null."""
+    finite = json.loads(json.dumps(row, default=str), parse_constant=lambda _: None)
+    return json.dumps(finite, ensure_ascii=False).encode(errors="backslashreplace").decode() + "\n"
 
 
 def is_remote(path: str | os.PathLike[str]) -> bool:

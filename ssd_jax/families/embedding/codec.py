@@ -4,8 +4,9 @@ import itertools
 import logging
 
 from ssd_jax.data.targets import Target
-from ssd_jax.data.words import join_words, spaces_after, split_words
+from ssd_jax.data.words import join_words, spaces_after
 from ssd_jax.families.embedding.layout import SequenceLayout
+from ssd_jax.families.embedding.sampler import AFTER_A_SPACE
 from ssd_jax.protocols import Continuation, GenerationRequest, Model, Sample
 from ssd_jax.utils.errors import InputError, located
 
@@ -30,7 +31,7 @@ class SequenceCodec:
                 self._layouts.append(
                     SequenceLayout(target, model.tokenizer, window, request.settings)
                 )
-        self._prompt_words = [split_words(prompt) for prompt in request.prompts]
+        self._prompt_words = [model.tokenizer.split_words(prompt) for prompt in request.prompts]
         for number, words in enumerate(self._prompt_words, start=1):
             if len(words) > window - 2:
                 raise InputError(
@@ -41,6 +42,8 @@ class SequenceCodec:
 
     def context(self, continuation: Continuation) -> list[int]:
         prompt = self._tokenizer.word_ids(self._prompt_words[continuation.prompt])
+        if prompt and self._request.prompts[continuation.prompt][-1].isspace():
+            prompt.append(AFTER_A_SPACE)
         return self._layouts[continuation.prompt].known(self._gap_sizes(continuation), prompt)
 
     def text_before(self, prompt: int) -> str:

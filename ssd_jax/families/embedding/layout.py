@@ -9,7 +9,7 @@ import numpy as np
 from ssd_jax.config.sections import SampleConfig
 from ssd_jax.data.targets import Target
 from ssd_jax.data.tokenizer import Tokenizer
-from ssd_jax.data.words import join_words, spaces_after, split_words
+from ssd_jax.data.words import join_words, spaces_after
 from ssd_jax.families.embedding.sampler import ANYTHING, SOME_WORD
 from ssd_jax.utils.errors import InputError
 
@@ -31,7 +31,7 @@ class SequenceLayout:
         self, target: Target, tokenizer: Tokenizer, window: int, settings: SampleConfig
     ) -> None:
         self._tokenizer, self._window, self._pieces = tokenizer, window, target.pieces
-        self.given = [split_words(piece) for piece in target.pieces]
+        self.given = [tokenizer.split_words(piece) for piece in target.pieces]
         given, gap_count = sum(map(len, self.given)), len(self.given[1:])
         self._count, room = target.word_count, window - 2
         self._fewest = max([span.last + 1 for span in target.spans], default=0)

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import struct
-from jaxtyping import Array, ArrayLike, Float, Int, Key
+from jaxtyping import Array, ArrayLike, Bool, Float, Int, Key
 
 from ssd_jax.config.sections import SampleConfig
 from ssd_jax.data.tokenizer import Tokenizer
@@ -29,6 +29,7 @@ from ssd_jax.protocols import NOT_FINITE, Step
 
 # In a context, in place of a token. Some word is any token but the start, the end and padding.
 ANYTHING, SOME_WORD = -1, -3
+AFTER_A_SPACE = -4  # any token but one, such as a comma, that joins the word before it
 Latents = Float[Array, "batch length size"]
 
 
@@ -64,6 +65,7 @@ class EmbeddingSampler(BaseSampler):
     network: Denoiser
     levels: Int[ArrayLike, " steps"]
     table: StepTable
+    joins: Bool[ArrayLike, " vocab"]
     custom_transition: Transition | None = struct.field(pytree_node=False)
     clamp: bool = struct.field(pytree_node=False)
     marks: tuple[int, ...] = struct.field(pytree_node=False)  # the start and end ids
@@ -83,6 +85,7 @@ class EmbeddingSampler(BaseSampler):
             network=network,
             levels=levels,
             table=StepTable(*table),
+            joins=np.append(~tokenizer.follows_a_space, False),  # the last is padding
             custom_transition=custom_transition(settings.transition),
             clamp=settings.clamp,
             marks=(tokenizer.start_id, tokenizer.end_id),
@@ -134,6 +137,7 @@ class EmbeddingSampler(BaseSampler):
         ids = np.arange(embeddings.padding + 1)[None]
         is_mark = np.isin(ids, [*self.marks, embeddings.padding])
         is_out = np.isin(ids, np.array(self.banned)) | ((known == SOME_WORD)[:, None] & is_mark)
+        is_out |= (known == AFTER_A_SPACE)[:, None] & jnp.asarray(self.joins)[None]
         offsets = jnp.where(is_out, -1e30, 0.0)
         x_0, logits, _ = self.network(x_t, t, feedback, offsets=offsets)
         is_sound, tokens = jnp.isfinite(x_0.sum(axis=1)), logits.argmax(axis=1)

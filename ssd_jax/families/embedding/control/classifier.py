@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import jax.numpy as jnp
@@ -22,6 +21,7 @@ from ssd_jax.storage.export import Export, write_export
 from ssd_jax.storage.locate import find_model, read_companion
 from ssd_jax.storage.stored import StoredModel, checksum
 from ssd_jax.utils.errors import InputError, located
+from ssd_jax.utils.files import user_path
 
 FAMILY, SECTIONS = "latent-classifier", ("embedding", "classifier")
 _FOLDER = "classifiers"  # in a Diffusion-LM's run or export, with a folder for each task
@@ -74,7 +74,7 @@ class LatentClassifier:
 
     def save(self, folder: str | os.PathLike[str], dtype: str = "float32") -> None:
         """Exports the classifier to a new `folder`. A `dtype` of "float16" halves its size."""
-        write_export(Path(folder).expanduser(), as_export(self._stored), dtype)
+        write_export(user_path(folder), as_export(self._stored), dtype)
 
 
 def as_guide(classifier: LatentClassifier, targets: Sequence[Target]) -> GuideSpec:

@@ -10,9 +10,10 @@ from ssd_jax.config.sections import Config, EmbeddingConfig, ModelConfig
 from ssd_jax.data import labels, split
 from ssd_jax.data.cache import Documents
 from ssd_jax.data.dataset import Dataset, TrainingData
-from ssd_jax.data.files import check_size
 from ssd_jax.data.labels import Labelled
 from ssd_jax.data.sources import Corpus, find_files
+from ssd_jax.data.text_files import check_size
+from ssd_jax.data.tokenizer import Tokenizer
 from ssd_jax.families.embedding.control.network import classifier_template
 from ssd_jax.families.embedding.control.tasks import TASKS
 from ssd_jax.protocols import Model
@@ -31,7 +32,7 @@ def labelled_data(config: Config, model: Model) -> tuple[Config, TrainingData]:
         log.warning("The embedding section doesn't apply: a classifier takes its model's.")
     if config.model.max_length not in (ModelConfig.max_length, frozen.model.max_length):
         log.warning("model.max_length doesn't apply: a classifier takes its model's.")
-    texts = _read(config, room=frozen.model.max_length - 2)
+    texts = _read(config, tokenizer, room=frozen.model.max_length - 2)
     names = TASKS[config.classifier.task].labels_in(texts)
     if not 0 < len(names) <= _MOST_LABELS:
         raise InputError(
@@ -78,13 +79,15 @@ def _stored_spelling(text: Labelled) -> str:
     return f"Labelled(parse={parse}, attributes={text.attributes})"
 
 
-def _read(config: Config, room: int) -> list[Labelled]:
+def _read(config: Config, tokenizer: Tokenizer, room: int) -> list[Labelled]:
     """Reads the task's labelled texts, and skips those of more than `room` words."""
     data, own = config.data, config.classifier
     if own.task == "attribute" and (data.path or data.url):
-        files = Corpus(data).files
-        read = (labels.read_attributes(x, data.column, own.attribute_column) for x in files)
+        files = (corpus := Corpus(data)).files
+        settings = data.column, own.attribute_column, corpus.reading, tokenizer.split_words
+        read = (labels.read_attributes(path, *settings) for path in files)
     elif data.path:
+        Corpus(data).reading.check_applies([])  # trees and CoNLL-U take neither setting
         files = find_files(data.path, (*labels.TREES, *labels.CONLLU))
         read = (labels.read_parses(x, needs_spans=own.task == "span") for x in files)
     else:

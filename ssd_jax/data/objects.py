@@ -1,0 +1,136 @@
+"""Reads rows that are objects: JSON Lines, a JSON array, and Parquet."""
+
+import itertools
+import json
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from ssd_jax.data.text_files import Record, check_length, find_column, no_column, read_lines
+from ssd_jax.utils.errors import InputError, explained
+
+MAX_JSON_CHARACTERS = 5 * 10**8  # of one value, which is parsed whole
+_DEEPEST = 100
+_PARQUET_ROWS = 256  # read at a time
+
+Rows = Iterator[tuple[str, Any]]  # each row's place, and its value
+
+
+def parse_json(source: object, first_line: int, text: str) -> Any:
+    """Parses `text`, which begins at that line of `source`."""
+    try:
+        value = json.loads(text.rstrip())
+    except json.JSONDecodeError as error:
+        line = first_line + error.lineno - 1
+        raise InputError(f"{source}, line {line} is not JSON ({error.msg}).") from None
+    except ValueError:
+        raise InputError(f"{source}, line {first_line} has a number that is too long.") from None
+    except RecursionError:
+        is_too_deep = True
+    else:
+        is_too_deep = text.count("[") + text.count("{") > _DEEPEST and _is_too_deep(value)
+    if is_too_deep:
+        raise InputError(f"{source}, line {first_line} is nested more than {_DEEPEST} deep.")
+    return value
+
+
+def _is_too_deep(value: Any) -> bool:
+    level = [value]
+    for _ in range(_DEEPEST):
+        inside = (
+            x.values() if isinstance(x, dict) else x for x in level if type(x) in (dict, list)
+        )
+        level = list(itertools.chain.from_iterable(inside))
+    return bool(level)
+
+
+def is_json(text: str) -> bool:
+    try:
+        json.loads(text)
+    except (ValueError, RecursionError):
+        return False
+    return True
+
+
+def json_lines(path: Path) -> Rows:
+    for number, line in enumerate(read_lines(path), start=1):
+        if line.strip() in ("[", "{"):
+            raise InputError(
+                f"{path}, line {number} is not JSON by itself. "
+                "If the file is one JSON array, give it a name that ends in .json."
+            )
+        if not line.isspace():
+            yield f"{path}, line {number}", parse_json(path, number, line)
+
+
+def json_rows(path: Path) -> Rows:
+    """The entries of an array. Many files named .json are JSON Lines, and are read as that."""
+    filled = (line for line in read_lines(path, MAX_JSON_CHARACTERS) if not line.isspace())
+    first, *others = itertools.islice(filled, 2)
+    if others and is_json(first):
+        yield from json_lines(path)
+        return
+    lines, size = [], 0
+    for line in read_lines(path, MAX_JSON_CHARACTERS):
+        lines.append(line)
+        check_length(path, size := size + len(line), MAX_JSON_CHARACTERS)
+    whole = parse_json(path, 1, "".join(lines))
+    for number, entry in enumerate(whole if isinstance(whole, list) else [whole], start=1):
+        yield f"{path}, entry {number}", [entry] if isinstance(entry, str) else entry
+
+
+def parquet_rows(path: Path) -> Rows:
+    from pyarrow import parquet  # imported late, so that --help is quick
+
+    with (
+        explained(f"Can't read {path} as Parquet"),
+        parquet.ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file,
+    ):
+        rows = (row for batch in file.iter_batches(_PARQUET_ROWS) for row in batch.to_pylist())
+        yield from ((f"{path}, row {n}", row) for n, row in enumerate(rows, start=1))
+
+
+def as_text(value: Any, name: str, place: str) -> str:
+    """Checks a field's text. It may be nested, as in RealToxicityPrompts: {"text": "..."}."""
+    text = value.get("text", value) if isinstance(value, dict) else value
+    if not isinstance(text, str):
+        shown = json.dumps(text, default=repr)[:40]
+        raise InputError(f"{place}: {name!r} must be a string, not {shown}.")
+    check_length(place, len(text))
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise InputError(
+            f"{place}: {name!r} holds half of a surrogate pair, as when an emoji is cut in two."
+        ) from None
+    return text
+
+
+def with_nested(fields: dict[str, Any], columns: Sequence[str]) -> dict[str, Any]:
+    """If a column is named as outer.inner, such as translation.en, spreads out that object."""
+    outer = {column.partition(".")[0] for column in columns if "." in column}
+    spread = {}
+    for name, value in fields.items():
+        is_spread = name in outer and isinstance(value, dict)
+        spread |= {f"{name}.{k}": x for k, x in value.items()} if is_spread else {name: value}
+    return spread
+
+
+def records_of(
+    rows: Iterable[tuple[str, Any]], columns: Sequence[str], lists: bool, has_nulls: bool = False
+) -> Iterator[Record]:
+    """With `has_nulls`, as in a table, a null stands for an empty cell."""
+    for place, fields in rows:
+        if isinstance(fields, list) and [type(each) for each in fields] == [str]:
+            fields = {columns[0]: fields[0]}  # as the Diffusion-LM authors keep ROCStories
+        if not isinstance(fields, dict):
+            raise InputError(f'{place} must be an object, such as {{"{columns[0]}": "..."}}.')
+        name = find_column(fields := with_nested(fields, columns), columns)
+        if name is None:
+            raise no_column(place, list(fields), columns)
+        value = fields.pop(name)
+        if isinstance(value, dict):
+            fields |= {f"{name}.{key}": x for key, x in value.items() if key != "text"}
+        value = "" if value is None and has_nulls else value
+        for text in value if lists and value and isinstance(value, list) else [value]:
+            yield Record(as_text(text, name, place), fields, place)

@@ -1,0 +1,84 @@
+"""The lines of a user's file, its format, and the records that every format is read into."""
+
+import gzip
+import zlib
+from collections.abc import Collection, Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ssd_jax.utils.errors import InputError
+
+MAX_BYTES = 2 * 10**9  # of input that is held in memory
+MAX_CHARACTERS = 10**7  # of one text, for which a tokenizer needs about 100 bytes each
+
+
+class Record(NamedTuple):
+    """One text from a file, and the other columns of its row."""
+
+    text: str
+    other_fields: dict[str, Any]
+    place: str = ""  # its file, and its line, row or entry there
+
+
+def check_size(paths: Sequence[Path]) -> None:
+    size = sum(path.stat().st_size for path in paths)
+    if size > MAX_BYTES:
+        raise InputError(
+            f"The input is {size / 1e9:.1f} GB. It is held in memory, and the limit is "
+            f"{MAX_BYTES / 1e9:.0f} GB: use a part of it."
+        )
+
+
+def check_length(place: object, characters: int, most: int | None = None) -> None:
+    if characters > (most := most or MAX_CHARACTERS):
+        raise InputError(
+            f"{place} has a line or a text of over {most:,} characters. Split it into shorter ones."
+        )
+
+
+def is_gzipped(path: Path) -> bool:
+    return path.suffix.lower() == ".gz"
+
+
+def format_of(path: Path) -> str:
+    """Returns the suffix that decides how the file is read, ignoring any .gz."""
+    inner = Path(path.stem if is_gzipped(path) else path).suffix.lower()
+    return inner + ".gz" * (is_gzipped(path) and inner == ".parquet")
+
+
+def read_lines(path: Path, longest: int | None = None) -> Iterator[str]:
+    """Yields the lines of a UTF-8 file, gzipped or not. An empty file is an error."""
+    number, is_blank, opener = 0, True, gzip.open if is_gzipped(path) else open
+    try:
+        with opener(path, "rt", encoding="utf-8-sig") as file:
+            while line := file.readline((longest or MAX_CHARACTERS) + 1):
+                if "\0" in line:
+                    raise InputError(
+                        f"{path} has NUL bytes, so it is not UTF-8 text. Save it as UTF-8."
+                    )
+                check_length(path, len(line), longest)
+                number, is_blank = number + 1, is_blank and line.isspace()
+                yield line
+    except UnicodeDecodeError as error:
+        number += error.object.count(b"\n", 0, error.start) + 1
+        raise InputError(f"{path}, line {number}: this is not UTF-8. Save it as UTF-8.") from None
+    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+        raise InputError(f"{path} is not a whole gzip file ({error}). Copy it again.") from None
+    except OSError as error:
+        raise InputError(f"Can't read {path}: {error.strerror}.") from None
+    if is_blank:
+        raise InputError(f"{path} is empty.")
+
+
+def find_column(names: Collection[str], columns: Sequence[str]) -> str | None:
+    """Finds the first of `columns` in `names`, exactly or ignoring case and outer spaces."""
+    for column in columns:
+        alike = [name for name in names if name.strip().casefold() == column.strip().casefold()]
+        if alike:
+            return column if column in alike else alike[0]
+    return None
+
+
+def no_column(place: str, names: Sequence[str], columns: Sequence[str]) -> InputError:
+    wanted, found = " or ".join(map(repr, columns)), ", ".join(repr(n[:40]) for n in names[:30])
+    return InputError(f"{place} has no column {wanted}. It has: {found or 'none'}.")
