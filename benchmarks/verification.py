@@ -8,6 +8,7 @@ It first trains that model on E2E, and goes on where it stopped. Time it on an i
 import argparse
 import statistics
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,10 +17,6 @@ from tabulate import tabulate
 import ssd_jax
 from ssd_jax.cli import common
 
-MODES: dict[str, dict[str, Any]] = {
-    "plain": {"next_token": True},
-    **{f"verified, drafts of {n}": {"verify": True, "draft_length": n} for n in (3, 7, 15)},
-}
 SAMPLES = {1: 12, 16: 32}  # in a round, at each batch size
 
 
@@ -34,16 +31,22 @@ def trained(trainset: Path, workdir: Path) -> ssd_jax.LanguageModel:
     return ssd_jax.fit(config, workdir)
 
 
-def compare(model: ssd_jax.LanguageModel, batch_size: int, rounds: int) -> list[list[Any]]:
+def compare(
+    model: ssd_jax.LanguageModel,
+    batch_size: int,
+    rounds: int,
+    lengths: Sequence[int],
+    settings: dict[str, Any],
+) -> list[list[Any]]:
     """The modes take turns, and all write the same text in a round. The first round compiles."""
-    seconds: dict[str, list[float]] = {name: [] for name in MODES}
-    written: dict[str, list[ssd_jax.Sample]] = {name: [] for name in MODES}
+    modes: dict[str, dict[str, Any]] = {"plain": {"next_token": True}}
+    modes |= {f"verified, drafts of {n}": {"verify": True, "draft_length": n} for n in lengths}
+    seconds: dict[str, list[float]] = {name: [] for name in modes}
+    written: dict[str, list[ssd_jax.Sample]] = {name: [] for name in modes}
     for seed in range(rounds + 1):
-        for name, mode in MODES.items():
+        for name, mode in modes.items():
             began = time.perf_counter()
-            samples = model.generate(
-                num_samples=SAMPLES[batch_size], batch_size=batch_size, seed=seed, **mode
-            )
+            samples = model.generate(batch_size=batch_size, seed=seed, **mode, **settings)
             if seed:
                 seconds[name].append(time.perf_counter() - began)
                 written[name] += samples
@@ -58,7 +61,12 @@ def compare(model: ssd_jax.LanguageModel, batch_size: int, rounds: int) -> list[
             *(f"{min(ratios):.2f} to {max(ratios):.2f}", f"{sum(same)} of {len(written[name])}"),
         ]
 
-    return [row(name) for name in MODES]
+    return [row(name) for name in modes]
+
+
+def table(rows: list[list[Any]]) -> str:
+    titles = "", "Batch", "Tokens a call", "ms a token", "Speed-up", "Range", "Same text"
+    return tabulate(rows, titles, "github", floatfmt=".2f")
 
 
 def main() -> None:
@@ -70,9 +78,8 @@ def main() -> None:
     args = parser.parse_args()
     model = ssd_jax.load(args.model) if args.model else trained(args.trainset, args.workdir)
     print(f"{sum(x.nbytes for x in model.params.values()) / 1e6:.0f} MB of weights")
-    rows = [row for size in SAMPLES for row in compare(model, size, args.rounds)]
-    titles = "", "Batch", "Tokens a call", "ms a token", "Speed-up", "Range", "Same text"
-    print(tabulate(rows, titles, "github", floatfmt=".2f"))
+    for size, count in SAMPLES.items():
+        print(table(compare(model, size, args.rounds, (3, 7, 15), {"num_samples": count})))
 
 
 if __name__ == "__main__":

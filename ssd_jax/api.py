@@ -17,7 +17,8 @@ from ml_collections import ConfigDict, FrozenConfigDict
 from ssd_jax.config.files import chosen_values
 from ssd_jax.config.rules import check_value
 from ssd_jax.config.sections import SEED, Config
-from ssd_jax.data.dataset import Batch, batch_of_texts
+from ssd_jax.data.dataset import batch_of_texts
+from ssd_jax.data.rows import Batch
 from ssd_jax.data.tokenizer import Tokenizer
 from ssd_jax.evaluation import likelihood
 from ssd_jax.families.embedding.control.classifier import LatentClassifier
@@ -46,7 +47,7 @@ def load(model: str | os.PathLike[str] = "demo", *, dtype: str | None = None) ->
 
     Args:
         model: A run's work directory, an export's folder or Hub id, a bundled model's name,
-            a checkpoint in the SSD-LM authors' layout, or GPT-2.
+            a checkpoint in the SSD-LM authors' layout, GPT-2, or a model of the Llama family.
         dtype: The type of the arithmetic, in place of the model's. "bfloat16" suits accelerators.
     """
     return LanguageModel(read_model(model), source=str(model), dtype=dtype)
@@ -137,8 +138,11 @@ class LanguageModel:
         return as_base_model(self._stored, self._public_name)
 
     def encode(self, prompt: str) -> list[int]:
-        """The context that `generate` makes of a prompt: the start token, then the text's."""
-        return encode_prompt(self.tokenizer, prompt)
+        """The context that `generate` makes of a prompt: the start token, then the text's.
+
+        A model of pairs gets a second start token after those.
+        """
+        return encode_prompt(self._model, prompt)
 
     def decode(self, tokens: Sequence[int]) -> str:
         return self.tokenizer.decode(tokens)
@@ -188,9 +192,11 @@ class LanguageModel:
         particles: int | None = None,
         resample_every: int | None = None,
         attempts: int | None = None,
+        cfg_scale: float | None = None,
     ) -> list[Sample]:
         """Continues each prompt `num_samples` times, in order. An empty prompt is unconditional.
 
+        A model that was trained on pairs answers each prompt instead.
         A setting that is left at None takes the model's own value, from `lm.config.sample`.
 
         Args:
@@ -272,14 +278,19 @@ class LanguageModel:
             raise InputError(f"Only a diffusion model can denoise, and this one is {family}.")
         return process.denoise(context_ids, noisy_logits, time, previous)
 
-    def loss(self, texts: Sequence[str], seed: int = 0) -> Float[Array, ""]:
+    def loss(
+        self, texts: Sequence[str], seed: int = 0, prompts: Sequence[str] | None = None
+    ) -> Float[Array, ""]:
         """Returns the training loss of `texts` as one batch, with no dropout.
 
         Each text is one row, so it must fit `model.max_length`. `seed` decides the noise.
+        With `prompts`, each text is its prompt's response, and only it is scored.
         """
         model = self._model
         seed = check_value("seed", seed, int, SEED)
-        batch = batch_of_texts(model.tokenizer, texts, model.config.model.max_length)
+        if (prompts is None) == model.responds:
+            raise InputError("Give prompts to a model that was trained on pairs, and to no other.")
+        batch = batch_of_texts(model.tokenizer, texts, model.config.model.max_length, prompts)
         return _mean_loss(model.config, self.vocab_size, model.network, batch, jnp.uint32(seed))
 
     def log_prob(
@@ -292,7 +303,8 @@ class LanguageModel:
 
         Args:
             prompts: One for each text, or one for all. As in a `Sample`, `prompt + text` is read
-                as a whole, so a text that begins a new word begins with a space.
+                as a whole, so a text that begins a new word begins with a space. A model of pairs
+                reads each text as its prompt's response.
         """
         return likelihood.exact(self._model, texts, prompts).log_probs
 

@@ -38,6 +38,8 @@ class Example(NamedTuple):
     length: Int[Array, ""]  # of the real tokens; 0 marks a row that only fills out a batch
     loss_mask: Bool[Array, " window"]  # false for tokens that are given, and so not scored
     labels: Int[Array, " labels"] | None = None  # a classifier's
+    # Only in a row of pairs: each token's place in its own pair, which is all that it may see.
+    positions: Int[Array, " window"] | None = None
 
 
 class WeightedSum(NamedTuple):
@@ -233,7 +235,7 @@ class GenerationRequest:
 
 @dataclasses.dataclass(frozen=True)
 class Sample:
-    """One generated text. `prompt + text` reads as a whole."""
+    """One generated text. `prompt + text` reads as a whole, unless the text `is_response`."""
 
     prompt: str
     text: str  # the continuation alone
@@ -247,6 +249,12 @@ class Sample:
     target: Any = None  # as it was given
     control: str | None = None  # the parts of the target that applied, with commas between
     gaps: list[str] | None = None  # what was written in each gap
+    is_response: bool = False  # the model was trained on pairs, so the text stands by itself
+
+    @property
+    def whole(self) -> str:
+        """The text to read or to score: a continuation after its prompt, or a response alone."""
+        return self.text if self.is_response else self.prompt + self.text
 
 
 @dataclasses.dataclass
@@ -331,9 +339,12 @@ class Model:
     tokenizer: Tokenizer
     network: Any
     home: str = ""  # its run, folder or Hub id
-    companions: dict[str, Any] = dataclasses.field(
-        default_factory=dict
-    )  # its classifiers, once read
+    companions: dict[str, Any] = dataclasses.field(default_factory=dict)  # classifiers, once read
+
+    @property
+    def responds(self) -> bool:
+        """Whether it was trained on pairs, and so answers a prompt instead of continuing it."""
+        return bool(self.config.data.prompt_column)
 
 
 class Family(Protocol):
@@ -362,6 +373,9 @@ class Family(Protocol):
 
     def network(self, config: Config, vocab_size: int, rngs: nnx.Rngs) -> nnx.Module:
         """Builds the network. All of its arrays must be `nnx.Param`s, stored under their names."""
+
+    def is_trained(self, config: Config, name: str) -> bool:
+        """Whether training changes the weight of that name. The others need no optimizer state."""
 
     def objective(self, config: Config, vocab_size: int) -> Objective:
         """Returns the training loss. It is a plain object, and gets the network as an argument."""

@@ -5,7 +5,8 @@ from helpers import REFERENCE, WORDS
 import ssd_jax
 from ssd_jax.config.sections import TokenizerConfig
 from ssd_jax.data import split
-from ssd_jax.data.dataset import Dataset, Documents
+from ssd_jax.data.dataset import Documents
+from ssd_jax.data.rows import Dataset
 from ssd_jax.data.tokenizer import build_tokenizer
 from ssd_jax.data.toy import toy_corpus
 

@@ -112,7 +112,7 @@ def test_bad_files_name_the_cause(tmp_path, name, content, message):
 
 
 def test_missing_data(tmp_path):
-    with pytest.raises(ssd_jax.InputError, match="No file, folder or glob match"):
+    with pytest.raises(ssd_jax.InputError, match="No file, folder or glob matches"):
         read(tmp_path / "absent.csv")
     with pytest.raises(ssd_jax.InputError, match="has no file that ends in"):
         read(tmp_path)

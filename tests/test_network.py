@@ -5,8 +5,8 @@ import pytest
 from helpers import PUBLISHED, VOCAB, random_network, tiny_config
 
 from ssd_jax.families.simplex.sampler import SimplexSampler, denoise
-from ssd_jax.nn.attention import apply_rope
 from ssd_jax.nn.layers import dropout
+from ssd_jax.nn.rope import apply_rope
 from ssd_jax.protocols import Context
 
 RNG = np.random.default_rng(0)

@@ -3,7 +3,7 @@ import re
 
 import nbformat
 from forks import Fork
-from helpers import TESTS, finish
+from helpers import AUTOREGRESSIVE, ONE_LAYER, TESTS, finish, random_model, tiny_config
 from jupyter_client import BlockingKernelClient
 
 import ssd_jax
@@ -73,3 +73,19 @@ def test_control_diffusion_lm(tmp_path):
     printed, pictures = run("control_diffusion_lm.ipynb", tmp_path, SETTINGS=quick)
     controls = set(re.findall(r"^([\w,]+): ", printed, re.MULTILINE))
     assert controls >= {"attribute", "pos", "tree", "span", "length", "infill"} and pictures
+
+
+def test_prompt_to_response(tmp_path):
+    smaller = "config.model.family, config.data.validation_fraction = 'autoregressive', 0.002"
+    changes = {"STEPS": "STEPS = 2", "config": smaller}
+    printed, _ = run("prompt_to_response.ipynb", tmp_path, **changes)
+    assert re.search("Aromi .*Italian", printed) and "chrF" in printed and "black →" in printed
+
+
+def test_start_from_a_causal_model(tmp_path):
+    config = tiny_config(AUTOREGRESSIVE, ONE_LAYER, model={"max_length": 32})
+    random_model(config).save(tmp_path / "base")
+    changes = {"BASE": "BASE = 'base'", "STEPS": "STEPS = 2"}
+    printed, _ = run("start_from_a_causal_model.ipynb", tmp_path, **changes)
+    before, after = re.findall("calls: (.*)", printed)
+    assert before == after and "frozen" in printed

@@ -8,7 +8,7 @@ from helpers import column, run_config
 
 import ssd_jax
 from ssd_jax.config.sections import DataConfig
-from ssd_jax.data.sources import Corpus
+from ssd_jax.data.sources import Corpus, read_held_out
 from ssd_jax.data.toy import toy_corpus
 
 pytestmark = pytest.mark.usefixtures("shared_shapes")
@@ -20,6 +20,7 @@ class SsdJaxStories(tfds.core.GeneratorBasedBuilder):
 
     def _info(self):
         features = {"text": tfds.features.Text(), "number": tfds.features.Scalar(np.int64)}
+        features["about"] = {"title": tfds.features.Text()}
         features = tfds.features.FeaturesDict(features)
         return tfds.core.DatasetInfo(builder=self, features=features, disable_shuffling=True)
 
@@ -28,7 +29,7 @@ class SsdJaxStories(tfds.core.GeneratorBasedBuilder):
 
     def _generate_examples(self, texts):
         for number, text in enumerate(texts):
-            yield number, {"text": text, "number": number}
+            yield number, {"text": text, "number": number, "about": {"title": f"No. {number}"}}
 
 
 @pytest.fixture(scope="module")
@@ -55,6 +56,12 @@ def test_a_name_is_built_on_first_use_and_a_split_may_be_sliced(tmp_path, monkey
     assert read("ssd_jax_stories", split="train[5:8]+test") == [*CORPUS[5:8], "Café"]
     assert (tmp_path / "ssd_jax_stories/1.0.0").is_dir() and not capsys.readouterr().out
     assert read("ssd_jax_stories:1.0.0") == CORPUS
+
+
+def test_pairs_and_a_held_out_split(folder):
+    config = DataConfig(tfds=folder, prompt_column="about.title", validation_split="test")
+    assert list(Corpus(config))[3] == ("No. 3", CORPUS[3])
+    assert read_held_out(config) == [("No. 0", "Café")]
 
 
 def test_a_rebuilt_dataset_has_another_stamp(folder):

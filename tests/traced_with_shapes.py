@@ -25,7 +25,7 @@ import helpers  # noqa: E402
 
 import ssd_jax  # noqa: E402
 from ssd_jax.data.dataset import batch_of_texts  # noqa: E402
-from ssd_jax.nn.attention import apply_rope  # noqa: E402
+from ssd_jax.nn.rope import apply_rope  # noqa: E402
 from ssd_jax.sampling import batching  # noqa: E402
 from ssd_jax.training.step import Stepper  # noqa: E402
 

@@ -22,7 +22,7 @@ from benchmarks.speed.setting import (
 )
 from ssd_jax import parallel
 from ssd_jax.config.sections import Config, check_config
-from ssd_jax.data.dataset import Batch
+from ssd_jax.data.rows import Batch
 from ssd_jax.families.registry import network_template
 from ssd_jax.families.simplex.sampler import SimplexSampler
 from ssd_jax.guidance.gradient import LogitGuidance, first_states

@@ -15,9 +15,10 @@ from typing import Any
 import ssd_jax
 from ssd_jax.cli import common, file_flags, scoring_flags
 from ssd_jax.config.sections import DEFAULT_PARSER
-from ssd_jax.data.sources import Corpus
+from ssd_jax.data.pairs import references_of
+from ssd_jax.data.sources import Corpus, read_documents
 from ssd_jax.evaluation import report
-from ssd_jax.evaluation.entries import MAX_ENTRIES, Entry, read_entries
+from ssd_jax.evaluation.entries import MAX_ENTRIES, Entry, read_entries, with_references
 from ssd_jax.utils.errors import located
 
 _OF_OWN_PERPLEXITY = ("model", "data", "column", "output", "overwrite", *file_flags.NAMES)
@@ -49,6 +50,10 @@ def _parser() -> common.Parser:
         default=DEFAULT_PARSER,
         help=f"the spaCy pipeline for pos, tree and span targets (default: {DEFAULT_PARSER})",
     )
+    add = parser.add_argument_group("several references for each prompt").add_argument
+    add("--references", help="a file, folder or glob of pairs, with a response in --column")
+    add("--prompt_column", help="the column of --references with the prompts (default: prompt)")
+    add("--lowercase", action="store_true", help="ignore letter case in BLEU and chrF")
     group = parser.add_argument_group("attribute accuracy")
     group.add_argument("--classifier", help="Hub id or folder of a classifier other than the guide")
     wanted = group.add_mutually_exclusive_group()
@@ -59,13 +64,16 @@ def _parser() -> common.Parser:
     return parser
 
 
-def _read(path: Path, args: argparse.Namespace) -> list[Entry]:
+def _read(path: Path, args: argparse.Namespace, references: dict[str, list[str]]) -> list[Entry]:
     entries = read_entries(
         path,
         gold_column=args.gold_column,
         label_column=args.label_column,
         reading=file_flags.reading(args),
     )
+    if references:
+        with located(str(path)):
+            entries = with_references(entries, references)
     scoring_flags.warn_of_glued_words(path, entries)
     return entries if args.label is None else [x._replace(label=args.label) for x in entries]
 
@@ -73,7 +81,9 @@ def _read(path: Path, args: argparse.Namespace) -> list[Entry]:
 def main(argv: Sequence[str] | None = None) -> None:
     args = (parser := _parser()).parse_args(argv)
     _check_flags(parser, args)
-    file_flags.check_apply(args, [*(args.samples or ()), args.human], args.data, args.training_set)
+    file_flags.check_apply(
+        args, [*(args.samples or ()), args.human], args.data, args.training_set, args.references
+    )
     if args.output:
         common.prepare_output(args.output, args.overwrite)
     if args.model:
@@ -95,13 +105,18 @@ def _check_flags(parser: common.Parser, args: argparse.Namespace) -> None:
         )
     if not (args.samples or (args.model and args.data)):
         raise ssd_jax.InputError("Give --samples, or both --model and --data. See --help.")
+    if args.prompt_column and not args.references:
+        raise ssd_jax.InputError("--prompt_column goes with --references.")
+    if args.gold_column and args.references:
+        raise ssd_jax.InputError("Give --gold_column or --references, not both.")
     if bool(args.classifier) != (args.label is not None or bool(args.label_column)):
         raise ssd_jax.InputError("--classifier goes with --label or --label_column.")
 
 
 def _score_corpus(args: argparse.Namespace) -> dict[str, Any]:
     documents = Corpus(file_flags.corpus(args, args.data))
-    if len(texts := list(itertools.islice(documents, MAX_ENTRIES + 1))) > MAX_ENTRIES:
+    texts: list[Any] = list(itertools.islice(documents, MAX_ENTRIES + 1))
+    if len(texts) > MAX_ENTRIES:
         raise ssd_jax.InputError(f"--data can have at most {MAX_ENTRIES:,} texts.")
 
     from ssd_jax.api import model_of  # after --help, since they import JAX
@@ -115,9 +130,19 @@ def _score_corpus(args: argparse.Namespace) -> dict[str, Any]:
 
 
 def _score_samples(args: argparse.Namespace) -> dict[str, Any]:
-    files = {str(path): _read(path, args) for path in args.samples}
+    references = {}
+    if args.references:
+        corpus = file_flags.corpus(
+            args, args.references, prompt_column=args.prompt_column or "prompt"
+        )
+        references = references_of(read_documents(corpus))
+    files = {str(path): _read(path, args, references) for path in args.samples}
+    if args.lowercase and not any(entries[0].gold for entries in files.values()):
+        raise ssd_jax.InputError("--lowercase is for BLEU and chrF. Give gold, or --references.")
     classifier = ssd_jax.Classifier(args.classifier) if args.classifier else None
-    evaluator = scoring_flags.evaluator(args, classifier, args.parser)
+    evaluator = scoring_flags.evaluator(
+        args, classifier, parser=args.parser, lowercase=args.lowercase
+    )
 
     from ssd_jax.evaluation.evaluator import score_entries  # after --help, since it imports JAX
 

@@ -5,6 +5,7 @@ import json
 import logging
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import ssd_jax
 from ssd_jax.cli import common, file_flags
@@ -43,10 +44,10 @@ def _parser() -> common.Parser:
     return parser
 
 
-def _documents(args: argparse.Namespace) -> list[str]:
+def _documents(args: argparse.Namespace) -> list[Any]:
     """Returns the documents of --data, or else those that the run held out of training."""
     from ssd_jax.data import split
-    from ssd_jax.data.sources import Corpus, read_documents
+    from ssd_jax.data.sources import Corpus, read_documents, read_held_out
     from ssd_jax.storage.run import RunDirectory
 
     file_flags.check_apply(args, [], args.data)
@@ -58,6 +59,10 @@ def _documents(args: argparse.Namespace) -> list[str]:
             f"{args.model} is not a run, so it has no text of its own. {remedy}"
         )
     config, _, trained_on = run.read_record(remedy)
+    if config.data.prompt_column:
+        raise ssd_jax.InputError(f"{args.model} was trained on pairs, which have prompts already.")
+    if own := read_held_out(config.data):
+        return own
     if not config.data.validation_fraction:
         raise ssd_jax.InputError(f"{args.model} has no held-out text. {remedy}")
     corpus, fingerprint = Corpus(config.data), split.Fingerprint()

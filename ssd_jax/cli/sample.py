@@ -40,7 +40,7 @@ def _parser() -> common.Parser:
     add(
         "--model",
         default="demo",
-        help="a run, a model's folder, a Hub id, demo (default), or demo-diffusion-lm",
+        help="a run, a model's folder, a Hub id, demo (default), demo-e2e or demo-diffusion-lm",
     )
     source = parser.add_mutually_exclusive_group()
     source.add_argument("--prompt", action="append", help="text to continue; may be repeated")
@@ -64,6 +64,7 @@ def _parser() -> common.Parser:
         "--edit", action="append", metavar="TEXT", help="change this text to suit the guides"
     )
     source.add_argument("--edits", type=Path, help="a file of texts to edit, as for --prompts")
+    add("--prompt_column", help="the column of --prompts; each distinct prompt is taken once")
     add("--amount", type=float, help="the share of words that an edit may change (default: 0.5)")
     add("--control", help=f"the parts of each target to apply, from {','.join(CONTROLS)}")
     add("--watch", action="store_true", help="redraw each block in the terminal as it is denoised")
@@ -100,6 +101,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     is_edit = bool(args.edit or args.edits)
     if args.amount is not None and not is_edit:
         raise ssd_jax.InputError("--amount is for --edit and --edits.")
+    if args.prompt_column and not args.prompts:
+        raise ssd_jax.InputError("--prompt_column is for --prompts.")
     if args.watch and is_edit:
         raise ssd_jax.InputError("An edit can't be watched.")
     file_flags.check_apply(args, [args.prompts, args.edits])
@@ -108,7 +111,9 @@ def main(argv: Sequence[str] | None = None) -> None:
         targets = from_arguments(args.targets, check_controls(args.control))
         records = [Record("", target.other_fields) for target in targets]
     elif args.prompts or args.edits:
-        records = read_prompts(args.prompts or args.edits, file_flags.reading(args))
+        records = read_prompts(
+            args.prompts or args.edits, file_flags.reading(args), args.prompt_column
+        )
     else:
         records = [Record(text, {}) for text in args.prompt or args.edit or [""]]
     prints = process_flags.join(args)

@@ -25,7 +25,7 @@ from ssd_jax.utils.text import printable
 
 # The model and the prompts count by their content, and the rest change no row.
 _NOT_OF_THE_JOB = (
-    *("model", "prompt", "prompts", "edits", "targets", "format", "quoting"),
+    *("model", "prompt", "prompts", "edits", "targets", "format", "quoting", "prompt_column"),
     *("output", "overwrite", "batch_size", "watch"),
     *("distributed", "coordinator", "num_processes", "process_id"),
 )
@@ -52,7 +52,7 @@ def samples(
 
 
 def show(sample: Sample) -> None:
-    print(printable(sample.prompt + sample.text), flush=True)
+    print(printable(sample.whole), flush=True)
 
 
 def converse(model: Model, request_for: Callable[..., GenerationRequest], watch: bool) -> None:

@@ -4,10 +4,11 @@ import argparse
 import logging
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import ssd_jax
 from ssd_jax.cli import file_flags
-from ssd_jax.config.sections import DEFAULT_JUDGE, DEFAULT_PARSER
+from ssd_jax.config.sections import DEFAULT_JUDGE
 from ssd_jax.data.sources import read_documents
 from ssd_jax.data.words import is_letter
 from ssd_jax.evaluation.entries import Entry, read_entries
@@ -35,7 +36,7 @@ def add_to(parser: argparse.ArgumentParser) -> None:
 
 
 def evaluator(
-    args: argparse.Namespace, classifier: "ssd_jax.Classifier | None", parser: str = DEFAULT_PARSER
+    args: argparse.Namespace, classifier: "ssd_jax.Classifier | None", **others: Any
 ) -> "ssd_jax.Evaluator":
     reading, corpus = file_flags.reading(args), args.training_set
     human = read_entries(args.human, [args.column, "text"], reading=reading) if args.human else []
@@ -45,13 +46,13 @@ def evaluator(
         human=human,  # type: ignore[arg-type]  # privately, it takes entries with prompts
         training_set=documents,
         classifier=classifier,
-        parser=parser,
+        **others,
     )
 
 
 def warn_of_glued_words(path: Path, entries: Sequence[Entry]) -> None:
     """Warns if many continuations lack their leading space, which spreadsheets often trim."""
-    pairs = [(x.prompt, text) for x in entries for text in (x.text, *x.gold) if x.prompt and text]
+    pairs = [(x.context, text) for x in entries for text in (x.text, *x.gold) if x.context and text]
     glued = sum(is_letter(prompt[-1]) and is_letter(text[0]) for prompt, text in pairs)
     if 3 * glued > len(pairs):
         log.warning(

@@ -47,8 +47,13 @@ def main(argv: Sequence[str] | None = None) -> None:
         _dry_run(values)
         return
 
-    model = ssd_jax.fit(values, args.workdir or Path("runs", Path(args.config).stem))
+    model = ssd_jax.fit(values, workdir := args.workdir or Path("runs", Path(args.config).stem))
     if count and isinstance(model, ssd_jax.LanguageModel):
-        for sample in model.generate(num_samples=count):
-            if prints:
-                print(printable(sample.text))
+        if model.config.data.prompt_column:  # its held-out prompts were answered at the last step
+            from ssd_jax.training.metrics import last_samples
+
+            texts = last_samples(workdir) if prints else []
+        else:
+            texts = [sample.text for sample in model.generate(num_samples=count)]
+        for text in texts if prints else ():
+            print(printable(text))

@@ -14,6 +14,7 @@ from ssd_jax.config.rules import (
     NOT_NEGATIVE,
     POSITIVE,
     between,
+    changed_fields,
     one_of,
     refuse_conflicts,
     setting,
@@ -22,7 +23,7 @@ from ssd_jax.config.rules import (
 
 DEFAULT_JUDGE = "openai-community/gpt2"
 DEFAULT_PARSER = "en_core_web_sm"
-MAX_NEW_TOKENS = 2**16
+MAX_NEW_TOKENS, MAX_WINDOW = 2**16, 2**15
 DENSE_UP_TO = 2048  # tokens in the vocabulary
 SEED = between(0, 2**32 - 1)
 PLACEMENT = one_of("informative", "uniform")
@@ -62,6 +63,24 @@ class DataConfig:
         "Whether double quotes enclose a table's cells (csv), or are only text (none). "
         "auto is csv, unless a TSV's rows show that it is none.",
     )
+    prompt_column: str = setting(
+        "", ANY, "The column of prompts. With it, the model learns `column` as each one's response."
+    )
+    prompt_dropout: float = setting(
+        0.0, BELOW_ONE, "Share of pairs that train with no prompt, which sample.cfg_scale needs."
+    )
+    swap_fields: str = setting(
+        "",
+        ANY,
+        "For prompts such as name[Aromi]: fields, with commas between, whose values are replaced "
+        "at random in each training prompt and its response.",
+    )
+    validation_path: str = setting("", ANY, "Your own held-out set: a file, a folder or a glob.")
+    validation_split: str = setting("", ANY, "Your own held-out set: a split of the TFDS dataset.")
+
+    @property
+    def held_out_fraction(self) -> float:
+        return 0.0 if self.validation_path or self.validation_split else self.validation_fraction
 
 
 @dataclass(frozen=True)
@@ -91,11 +110,15 @@ class ModelConfig:
     width: int = setting(256, between(2, 2**15), "Hidden size.")
     heads: int = setting(4, POSITIVE, "Number of attention heads.")
     mlp_width: int = setting(1024, between(1, 2**17), "Feed-forward size.")
-    max_length: int = setting(128, between(2, 2**15), "The window: context plus block, in tokens.")
+    max_length: int = setting(
+        128, between(2, MAX_WINDOW), "The window: context plus block, in tokens."
+    )
     norm: str = setting("pre", one_of("pre", "post"), "pre-LayerNorm (GPT-2) or post (RoBERTa).")
     norm_epsilon: float = setting(1e-5, POSITIVE, "LayerNorm's epsilon.")
     positions: str = setting("rotary", one_of("rotary", "learned"), "Position encoding.")
-    activation: str = setting("gelu_tanh", one_of("gelu", "gelu_tanh", "relu"), "Nonlinearity.")
+    activation: str = setting(
+        "gelu_tanh", one_of("gelu", "gelu_tanh", "relu", "silu"), "Nonlinearity."
+    )
     dropout: float = setting(0.0, BELOW_ONE, "Dropout on embeddings, attention and residuals.")
     dtype: str = setting("float32", DTYPE, "Type of the arithmetic. Weights stay float32.")
     remat: bool = setting(False, ANY, "Recompute each layer in the backward pass, to save memory.")
@@ -104,6 +127,40 @@ class ModelConfig:
     )
     base_model: str = setting("", ANY, "The base model in the card; by default, `init_from`.")
     base_license: str = setting("", ANY, "The base model's licence; by default, from its card.")
+    norm_kind: str = setting("layer", one_of("layer", "rms"), "LayerNorm, or Llama's RMSNorm.")
+    gated_mlp: bool = setting(False, ANY, "Gate the feed-forward layer, as Llama does.")
+    biases: str = setting(
+        "all", one_of("all", "qkv", "none"), "Which linear maps in the layers have a bias."
+    )
+    kv_heads: int = setting(0, NOT_NEGATIVE, "Heads of keys and values; 0 is as many as `heads`.")
+    head_width: int = setting(0, between(0, 2**12), "The size of a head; 0 is width / heads.")
+    rope_base: float = setting(10_000.0, POSITIVE, "The base of the rotary frequencies.")
+    rope_factor: float = setting(1.0, POSITIVE, "Divides the rotary frequencies, for longer text.")
+    rope_original_length: int = setting(
+        0,
+        NOT_NEGATIVE,
+        "If set, rope_factor spares the frequencies that turn often in this length.",
+    )
+    rope_low_frequency: float = setting(1.0, POSITIVE, "Up to so many turns, it applies in full.")
+    rope_high_frequency: float = setting(4.0, POSITIVE, "From so many turns, it doesn't apply.")
+    tied_output: bool = setting(True, ANY, "Compute logits with the word embeddings.")
+    output_head: str = setting(
+        "mlm", one_of("mlm", "linear"), "SSD-LM: RoBERTa's head, or a causal model's plain logits."
+    )
+    adapter_rank: int = setting(
+        0,
+        between(0, 1024),
+        "Freeze the causal model of `init_from`, and train adapters of this rank and new layers.",
+    )
+    adapt_context: bool = setting(
+        False,
+        ANY,
+        "SSD-LM: the adapters also act on clean text, and so change the next-token head.",
+    )
+
+    @property
+    def width_of_a_head(self) -> int:
+        return self.head_width or self.width // self.heads
 
 
 @dataclass(frozen=True)
@@ -222,6 +279,12 @@ class TrainConfig:
         3, POSITIVE, "Latest checkpoints to keep, besides the best one."
     )
     loss: str = setting("", ANY, "A loss of your own, in place of the family's.")
+    best_by: str = setting(
+        "loss",
+        one_of("loss", "bleu", "chrf", "rouge_l"),
+        "The held-out score that picks the best checkpoint. All but loss need pairs.",
+    )
+    eval_prompts: int = setting(256, POSITIVE, "Most held-out prompts to answer for that score.")
 
 
 @dataclass(frozen=True)
@@ -282,6 +345,9 @@ class SampleConfig:
     draft_length: int = setting(
         7, between(1, 64), "SSD-LM: the drafted tokens that verify checks in one network call."
     )
+    cfg_scale: float = setting(
+        1.0, between(0, 100), "Classifier-free guidance: above 1, a response heeds its prompt more."
+    )
 
 
 @dataclass(frozen=True)
@@ -313,19 +379,61 @@ def with_default_next_token_weight(
     return updated(config, {"diffusion": {"next_token_weight": weight}})
 
 
+def _check_data(config: Config) -> None:
+    data, has_pairs = config.data, bool(config.data.prompt_column)
+    has_source = data.path or data.tfds or data.url  # an export has none
+    has_own = data.validation_path or data.validation_split
+    refuse_conflicts(
+        {
+            "data.prompt_dropout and data.swap_fields are for pairs. Set data.prompt_column.": (
+                (data.prompt_dropout or data.swap_fields) and not has_pairs
+            ),
+            "data.prompt_column and data.column must differ.": has_pairs
+            and has_source
+            and data.prompt_column == data.column,
+            "The generated corpus has no prompts. Set data.path.": (
+                has_pairs and data.toy_documents and not has_source
+            ),
+            "Pairs need model.max_length of 4 or more.": has_pairs and config.model.max_length < 4,
+            "Give data.validation_path or data.validation_split, not both.": (
+                data.validation_path and data.validation_split
+            ),
+            "data.validation_split is a split of data.tfds, which isn't the source.": (
+                data.validation_split and (data.path or not data.tfds)
+            ),
+            f"train.best_by={config.train.best_by} needs data.prompt_column, and held-out pairs.": (
+                config.train.best_by != "loss"
+                and not (has_pairs and (has_own or data.validation_fraction))
+            ),
+        }
+    )
+
+
 def check_config(values: Mapping[str, Any]) -> Config:
     """Checks each field, and then the rules between fields that hold for every family."""
     config = updated(Config(), values)
     if config.diffusion.context == "bidirectional":
         config = with_default_next_token_weight(config, values, 0.0)
+    _check_data(config)
     model, tokenizer = config.model, config.tokenizer
     refuse_conflicts(
         {
             f"model.heads ({model.heads}) must divide model.width ({model.width}).": (
-                model.width % model.heads
+                model.width % model.heads and not model.head_width
             ),
-            "Rotary positions need model.width / model.heads to be even.": (
-                model.positions == "rotary" and model.width // model.heads % 2
+            "Rotary positions need model.width / model.heads, or model.head_width, to be even.": (
+                model.positions == "rotary" and model.width_of_a_head % 2
+            ),
+            "model.kv_heads must divide model.heads.": model.heads % (model.kv_heads or 1),
+            "The model.rope_ settings need model.positions=rotary.": (
+                model.positions != "rotary"
+                and any(x.startswith("rope_") for x in changed_fields(model))
+            ),
+            "model.rope_high_frequency must be above model.rope_low_frequency.": (
+                model.rope_high_frequency <= model.rope_low_frequency
+            ),
+            "model.adapt_context is for adapters. Set model.adapter_rank.": (
+                model.adapt_context and not model.adapter_rank
             ),
             "tokenizer.kind=hub and tokenizer.name go together: set both or neither.": (
                 (tokenizer.kind == "hub") != bool(tokenizer.name)

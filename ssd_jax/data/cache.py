@@ -15,7 +15,7 @@ from ssd_jax.data.tokenizer import Tokenizer
 from ssd_jax.utils.errors import InputError, explained
 from ssd_jax.utils.files import replace_text
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _RECORD, _TOKENIZER, LOCK = "cache.json", "tokenizer.json", ".lock"
 _ARRAYS = ("train.tokens", "train.ends", "held_out.tokens", "held_out.ends", "held_out.hashes")
 _REMEDY = "Prepare it again with `python -m ssd_jax.prepare --overwrite`."
@@ -42,6 +42,7 @@ class Contents:
     counts: dict[str, int] = dataclasses.field(default_factory=lambda: dict.fromkeys(_ARRAYS, 0))
     fingerprint: str = ""  # of the documents so far
     finished: bool = False
+    has_prompts: bool = False  # each document is a pair; version 1 has none
 
 
 class TokenCache:
@@ -57,10 +58,10 @@ class TokenCache:
             return None
         with explained(f"The token cache {folder} is damaged", _REMEDY):
             record = json.loads((folder / _RECORD).read_bytes())
-            if (version := record.pop("format_version")) != FORMAT_VERSION:
+            if (version := record.pop("format_version")) not in range(1, FORMAT_VERSION + 1):
                 raise InputError(
                     f"{folder} is a token cache of version {version}, and this ssd_jax reads "
-                    f"version {FORMAT_VERSION}. Upgrade ssd_jax."
+                    f"up to version {FORMAT_VERSION}. Upgrade ssd_jax."
                 )
             contents = Contents(**record)
             definition = (folder / _TOKENIZER).read_text(encoding="utf-8-sig")
@@ -98,10 +99,12 @@ class TokenCache:
     def document_count(self) -> int:
         return self.contents.counts["train.ends"] + self.contents.counts["held_out.ends"]
 
-    def append(self, encoded: Sequence[list[int]], digests: Sequence[bytes]) -> None:
-        """Adds documents, which count only once they are committed."""
+    def append(
+        self, encoded: Sequence[list[int]], digests: Sequence[bytes], sides: Sequence[bytes]
+    ) -> None:
+        """Adds documents, which count only once they are committed. See `split` for the hashes."""
         bound = bytes.fromhex(self.contents.held_out_bound)
-        is_held_out = [each <= bound for each in digests]
+        is_held_out = [each <= bound for each in sides]
         hashes = b"".join(each[:8] for each in itertools.compress(digests, is_held_out))
         self._extend("held_out.hashes", np.frombuffer(hashes, ">u8"))
         start, end = [self.tokenizer.start_id], [self.tokenizer.end_id]

@@ -1,79 +1,26 @@
-"""Cuts tokenized documents into rows, and draws batches of rows."""
+"""A run's data: its training rows, its held-out rows, and any held-out references."""
 
-import functools
 import logging
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import ArrayLike, Int, Integer
 
 from ssd_jax.config.rules import check_value
 from ssd_jax.config.sections import Config
-from ssd_jax.data.cache import Documents
+from ssd_jax.data import split
+from ssd_jax.data.cache import Documents, TokenCache
+from ssd_jax.data.pair_rows import PairDataset
+from ssd_jax.data.pairs import Document, Pair, decode_pair, encode_documents, references_of
 from ssd_jax.data.preparation import tokenize
+from ssd_jax.data.rows import Batch, Dataset
+from ssd_jax.data.sources import read_held_out
 from ssd_jax.data.tokenizer import Tokenizer
-from ssd_jax.protocols import Example
 from ssd_jax.utils.errors import InputError
 
 log = logging.getLogger(__name__)
 
-
-class Batch(NamedTuple):
-    examples: Example  # each field has a leading axis of rows
-    numbers: Int[ArrayLike, "*rows"]  # a row's place in the whole batch, which seeds its noise
-
-
-@functools.lru_cache(maxsize=1)
-def _shuffled(size: int, seed: int, epoch: int) -> Int[np.ndarray, " size"]:
-    return np.random.default_rng([seed, epoch]).permutation(size)
-
-
-class Dataset:
-    """Rows of at most `row_length` tokens. A longer document takes several, or is `cut`."""
-
-    def __init__(
-        self,
-        documents: Documents,
-        row_length: int,
-        pack: bool,
-        cut: bool = False,
-        labels: Integer[np.ndarray, "rows labels"] | None = None,
-    ) -> None:
-        self._labels = labels
-        self.tokens, self.row_length = documents.tokens, row_length
-        self._bounds = np.concatenate([[0], documents.ends[-1:] if pack else documents.ends])
-        # A row's first token is only ever context, so a row of one token is left out.
-        row_counts = (np.diff(self._bounds) + (row_length - 2)) // row_length
-        row_counts = np.minimum(row_counts, 1) if cut else row_counts
-        self._first_rows = np.concatenate([[0], row_counts.cumsum()])
-
-    def __len__(self) -> int:
-        return int(self._first_rows[-1])
-
-    def draw(self, seed: int, step: int, size: int) -> Int[np.ndarray, " size"]:
-        """Returns a step's row indices. It is stateless, so a resumed run draws the same."""
-        epochs, places = np.divmod(np.arange(step * size, (step + 1) * size), len(self))
-        orders = ((_shuffled(len(self), seed, int(each)), each) for each in np.unique(epochs))
-        return np.concatenate([order[places[epochs == epoch]] for order, epoch in orders])
-
-    def spans(
-        self, indices: Int[np.ndarray, " rows"]
-    ) -> tuple[Int[np.ndarray, " rows"], Int[np.ndarray, " rows"]]:
-        """Returns each row's offset in `tokens` and its length, without reading a token."""
-        owners = np.searchsorted(self._first_rows, indices, side="right") - 1
-        starts = self._bounds[owners] + (indices - self._first_rows[owners]) * self.row_length
-        return starts, np.minimum(self._bounds[owners + 1] - starts, self.row_length)
-
-    def rows(self, indices: Int[np.ndarray, " rows"], part: slice = slice(None)) -> Batch:
-        """Returns the batch of these rows, or the `part` of it that one host needs."""
-        (starts, lengths), columns = self.spans(indices[part]), np.arange(self.row_length)
-        # Index -1 pads with the corpus's last token, which is an end token.
-        places = np.where(columns < lengths[:, None], starts[:, None] + columns, -1)
-        tokens, numbers = self.tokens[places].astype(np.int32), np.arange(len(indices))[part]
-        labels = None if self._labels is None else self._labels[indices[part]].astype(np.int32)
-        fields: Any = tokens, lengths.astype(np.int32), np.ones(tokens.shape, bool), labels
-        return Batch(Example(*fields), numbers.astype(np.int32))
+_MOST_REFERENCE_TOKENS = 10**7
 
 
 class TrainingData(NamedTuple):
@@ -82,38 +29,76 @@ class TrainingData(NamedTuple):
     held_out: Dataset | None
     fingerprint: str  # of the text, so that a run resumes only on the same text
     held_out_bound: str  # the largest hash of a held-out document
+    references: dict[str, list[str]] = {}  # of held-out prompts, in a fixed random order
 
 
 def read_text_data(config: Config, tokenizer: Tokenizer | None, cut: bool) -> TrainingData:
     """Reads the corpus's rows from its token cache. `tokenizer` comes with any given weights."""
-    cache, length = tokenize(config, tokenizer), config.model.max_length
-    training = cache.training()
-    if cut and (longer := np.sum(np.diff(training.ends, prepend=0) > length)):
+    data, length = config.data, config.model.max_length
+    own = read_held_out(data)  # first, since a mistake in it shouldn't wait for the tokenizing
+    cache = tokenize(config, tokenizer)
+    training, fingerprint = cache.training(), cache.contents.fingerprint
+    if (cut or data.prompt_column) and (
+        longer := np.sum(np.diff(training.ends, prepend=0) > length)
+    ):
         log.log(
             logging.WARNING if 100 * longer > len(training.ends) else logging.INFO,
-            f"Documents that are cut to model.max_length: {longer:,} of {len(training.ends):,}.",
+            f"{'Pairs' if data.prompt_column else 'Documents'} that are cut to model.max_length: "
+            f"{longer:,} of {len(training.ends):,}.",
         )
-    held_out = cache.held_out(enough_tokens=(config.train.eval_rows + 1) * (length + 1))
+    enough = (config.train.eval_rows + 1) * (length + 1)
+    if own:
+        fingerprint += f" {split.Fingerprint(own)}"
+        first = split.take(iter(sorted(set(own), key=split.digest)), enough, 10 * enough)
+        held_out: Documents | None = _tokenized(cache.tokenizer, first)
+    else:
+        held_out = cache.held_out(enough)
+
+    def dataset(documents: Documents, dropout: float = 0.0) -> Dataset:
+        if data.prompt_column:
+            return PairDataset(documents, length, data.pack, dropout, keep_places=cut)
+        return Dataset(documents, length, data.pack, cut)
+
     return TrainingData(
         cache.tokenizer,
-        Dataset(training, length, config.data.pack, cut),
-        Dataset(held_out, length, config.data.pack, cut) if held_out else None,
-        cache.contents.fingerprint,
+        dataset(training, data.prompt_dropout),
+        dataset(held_out) if held_out else None,
+        fingerprint,
         cache.contents.held_out_bound,
+        _references(own, cache) if data.prompt_column else {},
     )
 
 
-def batch_of_texts(tokenizer: Tokenizer, texts: Sequence[str], window: int) -> Batch:
-    """Returns a batch with one row for each text, tokenized as in training."""
+def _references(own: Sequence[Document], cache: TokenCache) -> dict[str, list[str]]:
+    pairs = [each for each in own if isinstance(each, Pair)]
+    if not own and (held_out := cache.held_out(_MOST_REFERENCE_TOKENS)):
+        rows = np.split(held_out.tokens, held_out.ends[:-1])
+        pairs = [decode_pair(cache.tokenizer, row[1:-1].tolist()) for row in rows]
+    return dict(sorted(references_of(pairs).items(), key=lambda each: split.digest(each[0])))
+
+
+def _tokenized(tokenizer: Tokenizer, documents: Sequence[Document]) -> Documents:
+    rows = [
+        [tokenizer.start_id, *x, tokenizer.end_id] for x in encode_documents(tokenizer, documents)
+    ]
+    return Documents(np.concatenate(rows), np.cumsum([len(row) for row in rows]))
+
+
+def batch_of_texts(
+    tokenizer: Tokenizer, texts: Sequence[str], window: int, prompts: Sequence[str] | None = None
+) -> Batch:
+    """Returns a batch with one row for each text, or each pair, tokenized as in training."""
     is_list = isinstance(texts, Iterable) and not isinstance(texts, str)
-    if not (is_list and (texts := [check_value("A text", x, str) for x in texts])):
+    if not (is_list and (texts := [check_value("A text", x, str).strip() for x in texts])):
         raise InputError("Give a list of one text or more.")
-    encoded = tokenizer.encode([text.strip() for text in texts])
-    rows = [[tokenizer.start_id, *ids, tokenizer.end_id] for ids in encoded]
-    for number, row in enumerate(rows, start=1):
-        if len(row) > window:
-            raise InputError(
-                f"Text {number} takes {len(row):,} tokens, and the window is {window}."
-            )
-    documents = Documents(np.concatenate(rows), np.cumsum([len(row) for row in rows]))
-    return Dataset(documents, window, pack=False).rows(np.arange(len(rows)))
+    given: Sequence[Document] = texts
+    if prompts is not None:
+        if isinstance(prompts, str) or len(prompts) != len(texts):
+            raise InputError(f"Give a list with a prompt for each of the {len(texts)} texts.")
+        given = list(map(Pair, (check_value("A prompt", x, str).strip() for x in prompts), texts))
+    documents = _tokenized(tokenizer, given)
+    for number, size in enumerate(np.diff(documents.ends, prepend=0), start=1):
+        if size > window:
+            raise InputError(f"Text {number} takes {size:,} tokens, and the window is {window}.")
+    dataset = (Dataset if prompts is None else PairDataset)(documents, window, pack=False)
+    return dataset.rows(np.arange(len(texts)))

@@ -85,7 +85,7 @@ def read_records(
         filled = (line.strip() for line in read_lines(path) if not line.isspace())
         first = list(itertools.islice(filled, _LINES_LOOKED_AT))
         if _ATTRIBUTES_AND_TEXT.fullmatch(first[0]):
-            return _attributes_and_texts(path)
+            return _attributes_and_texts(path, columns)
         if likely := _likely_format(first, columns):
             name, ending = likely
             raise InputError(
@@ -115,14 +115,17 @@ def _likely_format(lines: Sequence[str], columns: Sequence[str]) -> tuple[str, s
     return None
 
 
-def _attributes_and_texts(path: Path) -> Iterator[Record]:
+def _attributes_and_texts(path: Path, columns: Sequence[str]) -> Iterator[Record]:
     """The attributes get the column and the spelling that they have in E2E's own files."""
     for line, _, place in _plain_text(path, "line"):
         if not (parts := _ATTRIBUTES_AND_TEXT.fullmatch(line.strip())):
             raise InputError(f"{place} isn't of the form field : value | ...||text, as line 1 is.")
         pairs = (each.partition(" : ") for each in parts[1].split("|"))
         attributes = ", ".join(f"{field.strip()}[{value.strip()}]" for field, _, value in pairs)
-        yield Record(parts[2].strip(), {"mr": attributes}, place)
+        if find_column(["mr"], columns):
+            yield Record(attributes, {"ref": parts[2].strip()}, place)
+        else:
+            yield Record(parts[2].strip(), {"mr": attributes}, place)
 
 
 def _plain_text(path: Path, text_unit: str) -> Iterator[Record]:

@@ -17,6 +17,7 @@ from ssd_jax.config.sections import Config, TokenizerConfig
 from ssd_jax.data import split
 from ssd_jax.data.cache import LOCK, Contents, TokenCache
 from ssd_jax.data.files import local_path
+from ssd_jax.data.pairs import Document, encode_documents, texts_of
 from ssd_jax.data.sources import Corpus, has_source
 from ssd_jax.data.tokenizer import Tokenizer, build_tokenizer, from_hub
 from ssd_jax.utils.caches import cache_folder
@@ -91,7 +92,7 @@ def _folder(config: Config) -> Path:
     """Returns `data.cache`, or else a folder named by a hash of the corpus and its settings."""
     if config.data.cache:
         return local_path(config.data.cache, "data.cache")
-    address, fraction = Corpus(config.data).address, config.data.validation_fraction
+    address, fraction = Corpus(config.data).address, config.data.held_out_fraction
     fields = "kind name vocab_size tidy_spaces" + " min_count" * (config.tokenizer.min_count != 1)
     tokenizer = stored_spelling("TokenizerConfig", config.tokenizer, fields)
     key = f"[{address!a}, {fraction}, {tokenizer}, {config.model.init_from!a}]"
@@ -113,8 +114,10 @@ def _lock(folder: Path) -> filelock.AcquireReturnProxy:
 
 def _settings_mismatch(cache: TokenCache, config: Config, tokenizer: Tokenizer | None) -> str:
     """Says how the cache's settings differ from the config's, or returns "" if they don't."""
-    if cache.contents.validation_fraction != config.data.validation_fraction:
+    if cache.contents.validation_fraction != config.data.held_out_fraction:
         return f"it has data.validation_fraction={cache.contents.validation_fraction}"
+    if cache.contents.has_prompts != bool(config.data.prompt_column):
+        return f"it was made {'with' if cache.contents.has_prompts else 'without'} a prompt_column"
     if tokenizer:
         is_same = tokenizer.digest == cache.tokenizer.digest
     else:
@@ -149,19 +152,20 @@ def _update(
 
     documents = iter(corpus)
     opening = split.opening(documents)
-    bound = split.held_out_bound(opening, config.data.validation_fraction)
+    bound = split.held_out_bound(opening, config.data.held_out_fraction)
     trained_with = None if tokenizer else dataclasses.asdict(config.tokenizer)
     if tokenizer is None:
-        training = [each for each in opening if split.digest(each) > bound]
-        tokenizer = build_tokenizer(config.tokenizer, training)
+        training = (each for each in opening if split.side_digest(each) > bound)
+        tokenizer = build_tokenizer(config.tokenizer, [x for y in training for x in texts_of(y)])
     contents = Contents(
         stamp=stamp,
-        validation_fraction=config.data.validation_fraction,
+        validation_fraction=config.data.held_out_fraction,
         held_out_bound=bound.hex(),
         trained_with=trained_with,
         start_id=tokenizer.start_id,
         end_id=tokenizer.end_id,
         tokenizer_digest=tokenizer.digest,
+        has_prompts=bool(config.data.prompt_column),
     )
     cache = TokenCache.create(folder, contents, tokenizer)
     _fill(cache, itertools.chain(opening, documents), split.Fingerprint())
@@ -183,19 +187,21 @@ def _resume(cache: TokenCache, corpus: Corpus, stamp: str) -> bool:
     return True
 
 
-def _fill(cache: TokenCache, documents: Iterator[str], so_far: split.Fingerprint) -> None:
+def _fill(cache: TokenCache, documents: Iterator[Document], so_far: split.Fingerprint) -> None:
     """Tokenizes `documents` into the cache, committing each chunk, and marks it finished."""
 
-    def encode_next() -> tuple[list[str], list[list[int]]]:
+    def encode_next() -> tuple[list[Document], list[list[int]]]:
         chunk = split.take(documents, _PIECE_DOCUMENTS, _PIECE_CHARACTERS)
-        return chunk, cache.tokenizer.encode(chunk)
+        return chunk, encode_documents(cache.tokenizer, chunk)
 
     reported = time.monotonic()
     with ThreadPoolExecutor(1) as thread:  # tokenizes a chunk while the last is written
         chunk, encoded = encode_next()
         while chunk:
             coming = thread.submit(encode_next)
-            cache.append(encoded, [so_far.add(document) for document in chunk])
+            digests = [so_far.add(document) for document in chunk]
+            sides = list(map(split.side_digest, chunk)) if cache.contents.has_prompts else digests
+            cache.append(encoded, digests, sides)
             cache.commit(fingerprint=str(so_far))
             if time.monotonic() - reported > _SECONDS_BETWEEN_REPORTS:
                 log.info(f"Tokenized {cache.document_count:,} documents into {cache.folder}.")

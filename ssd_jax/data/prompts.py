@@ -13,14 +13,22 @@ from ssd_jax.utils.errors import InputError
 PROMPT_COLUMNS = ("prompt", "context_string")
 
 
-def read_prompts(path: Path, reading: Reading = USUAL) -> list[Record]:
+def read_prompts(path: Path, reading: Reading = USUAL, column: str | None = None) -> list[Record]:
+    """With a `column`, the file may be one of pairs, so a prompt that recurs is taken once."""
     if not path.exists():
         raise InputError(f"There is no file {path}. For one prompt, use --prompt.")
     check_size([path])
-    records = list(read_records(path, [*PROMPT_COLUMNS, "text"], reading))
+    records = list(read_records(path, [column] if column else [*PROMPT_COLUMNS, "text"], reading))
     if not records:
         raise InputError(f"{path} has no prompts.")
-    return records
+    if not column:
+        return records
+    distinct: dict[str, Record] = {}
+    for text, fields, place in records:
+        first = distinct.setdefault(text, Record(text, fields, place))
+        agreed = {k: x for k, x in first.other_fields.items() if k in fields and fields[k] == x}
+        distinct[text] = first._replace(other_fields=agreed)
+    return list(distinct.values())
 
 
 def cut_prompts(

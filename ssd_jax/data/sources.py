@@ -1,9 +1,12 @@
 """Finds a corpus (files, TFDS, a download or the toy one) and reads its documents."""
 
+import dataclasses
 import functools
 import glob
 import hashlib
+import itertools
 import logging
+import random
 import tempfile
 import urllib.parse
 import urllib.request
@@ -14,14 +17,26 @@ from typing import Any
 from ssd_jax.config.rules import changed_fields
 from ssd_jax.config.sections import DataConfig
 from ssd_jax.data.files import JSON, SUFFIXES, Reading, local_path, read_records
-from ssd_jax.data.text_files import check_size, format_of, is_gzipped
+from ssd_jax.data.objects import as_text, with_nested
+from ssd_jax.data.pairs import Document, Pair, swapped, values_of
+from ssd_jax.data.text_files import (
+    Record,
+    check_size,
+    find_column,
+    format_of,
+    is_gzipped,
+    no_column,
+)
 from ssd_jax.data.tfds import TfdsDataset
 from ssd_jax.data.toy import toy_corpus
 from ssd_jax.utils.caches import cache_folder
-from ssd_jax.utils.errors import InputError, explained
+from ssd_jax.utils.errors import InputError, explained, located
 from ssd_jax.utils.files import user_path
 
 log = logging.getLogger(__name__)
+
+_LATER_SETTINGS = "format", "quoting", "prompt_column", "swap_fields"
+_PAIRS_WITH_ALL_VALUES, _MOST_HELD_OUT = 10**5, 10**6
 
 
 def has_source(config: DataConfig) -> bool:
@@ -56,7 +71,7 @@ class Corpus:
         tfds = self._tfds and [self._tfds.address, config.split]
         source = path or tfds or config.url or config.toy_documents
         # Later settings count only off their defaults, so that older caches are still found.
-        later = {k: x for k, x in changed_fields(config).items() if k in ("format", "quoting")}
+        later = {k: x for k, x in changed_fields(config).items() if k in _LATER_SETTINGS}
         return [source, config.column, config.text_unit, *later.items()]
 
     def stamp(self) -> str:
@@ -64,7 +79,16 @@ class Corpus:
         stats = [(str(x.resolve()), x.stat().st_size, x.stat().st_ctime_ns) for x in self.files]
         return hashlib.sha256(ascii([self.address, stats]).encode()).hexdigest()
 
-    def __iter__(self) -> Iterator[str]:
+    def __iter__(self) -> Iterator[Document]:
+        if not self._config.swap_fields:
+            yield from self._documents()
+            return
+        pairs: Any = self._documents
+        first = list(itertools.islice(pairs(), _PAIRS_WITH_ALL_VALUES))
+        values, rng = values_of(self._config.swap_fields, first), random.Random(0)
+        yield from (swapped(pair, values, rng) for pair in pairs())
+
+    def _documents(self) -> Iterator[Document]:
         config = self._config
         if self._tfds:
             yield from self._with_text(config.tfds, self._tfds)
@@ -73,25 +97,59 @@ class Corpus:
         else:
             for path in self.files:
                 records = read_records(path, [config.column], self.reading)
-                yield from self._with_text(path, (record.text for record in records))
+                yield from self._with_text(path, map(self._texts_in, records))
 
-    def _with_text(self, place: object, texts: Iterable[str]) -> Iterator[str]:
+    def _texts_in(self, record: Record) -> Sequence[str]:
+        """The record's prompt, if pairs are read, and then its text."""
+        if not (column := self._config.prompt_column):
+            return [record.text]
+        name = find_column(fields := with_nested(record.other_fields, [column]), [column])
+        if name is None:
+            raise no_column(record.place, [self._config.column, *fields], [column])
+        return as_text(fields[name], name, record.place), record.text
+
+    def _with_text(self, place: object, rows: Iterable[Sequence[str]]) -> Iterator[Document]:
         count = blank = 0
-        for text in map(str.strip, texts):
+        for row in rows:
+            *prompt, text = map(str.strip, row)
             count, blank = count + 1, blank + (not text)
             if text:
-                yield text
+                yield Pair(prompt[0], text) if prompt else text
         if blank == count:
             raise InputError(f"{place} has no text in the column {self._config.column!r}.")
         if blank:
             log.warning("%s: skipped %d rows that have no text.", place, blank)
 
 
-def read_documents(config: DataConfig) -> list[str]:
-    """Reads a whole corpus into memory, refusing one that is too large."""
+def read_documents(config: DataConfig) -> list[Any]:
+    """Reads a whole corpus into memory, refusing one that is too large. It has texts, or pairs."""
     corpus = Corpus(config)
     check_size(corpus.files)
     return list(corpus)
+
+
+def read_held_out(config: DataConfig) -> list[Document]:
+    """The user's own held-out documents, if the config names any."""
+    own = dataclasses.replace(config, swap_fields="")
+    if config.validation_path:
+        with located("data.validation_path"):
+            acting = Reading(config.format, config.quoting).acting_on(
+                find_files(config.validation_path)
+            )
+            return read_documents(
+                dataclasses.replace(
+                    own, path=config.validation_path, format=acting.format, quoting=acting.quoting
+                )
+            )
+    if config.validation_split:
+        corpus = Corpus(dataclasses.replace(own, split=config.validation_split))
+        if len(documents := list(itertools.islice(corpus, _MOST_HELD_OUT + 1))) > _MOST_HELD_OUT:
+            raise InputError(
+                f"data.validation_split can have {_MOST_HELD_OUT:,} documents. "
+                f"Give a part of it, as in {config.validation_split}[:10000]."
+            )
+        return documents
+    return []
 
 
 def find_files(pattern: str, suffixes: Sequence[str] = SUFFIXES) -> list[Path]:
@@ -104,7 +162,7 @@ def find_files(pattern: str, suffixes: Sequence[str] = SUFFIXES) -> list[Path]:
     if not files and path.is_dir():
         raise InputError(f"The folder {path} has no file that ends in {', '.join(suffixes)}.")
     if not files:
-        raise InputError(f"No file, folder or glob match for data.path: {pattern}")
+        raise InputError(f"No file, folder or glob matches {pattern}")
     return sorted(files)
 
 

@@ -57,12 +57,16 @@ class TfdsDataset:
                 builder.info.read_from_directory(builder.data_dir)
         return builder
 
-    def __iter__(self) -> Iterator[str]:
+    def __iter__(self) -> Iterator[list[str]]:
+        """Yields each example's prompt, if pairs are read, and then its text."""
         builder, config = self._builder, self._config
         place, names = f"The TFDS dataset {config.tfds}", list(builder.info.features)
-        column = find_column(names, [config.column])
-        if column is None:
-            raise no_column(place, names, [config.column])
+        paths = []  # a feature inside another is named as question.text
+        for wanted in filter(None, [config.prompt_column, config.column]):
+            outer, *inner = [wanted] if wanted in names else wanted.split(".")
+            if (column := find_column(names, [outer])) is None:
+                raise no_column(place, names, [wanted])
+            paths.append([column, *inner])
         if not {each.value for each in builder.info.available_file_formats()} - {"tfrecord"}:
             raise InputError(
                 f"{place} is stored as tfrecord, which only TensorFlow reads. "
@@ -73,7 +77,13 @@ class TfdsDataset:
             numbers = range(len(source))
             for first in numbers[::_READ_AT_ONCE]:
                 for example in source.__getitems__(list(numbers[first:][:_READ_AT_ONCE])):
-                    if not isinstance(text := example[column], bytes):
-                        raise InputError(f"In {config.tfds}, {column!r} is not text.")
-                    check_length(place, len(document := text.decode()))
-                    yield document
+                    yield [_text_at(path, example, place) for path in paths]
+
+
+def _text_at(path: list[str], example: Any, place: str) -> str:
+    for name in path:
+        example = example.get(name) if isinstance(example, dict) else None
+    if not isinstance(example, bytes):
+        raise InputError(f"{place}: {'.'.join(path)!r} is not text.")
+    check_length(place, len(text := example.decode()))
+    return text

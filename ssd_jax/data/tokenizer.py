@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import json
+import re
 from collections.abc import Callable, Sequence
 from typing import Any, overload
 
@@ -147,7 +148,12 @@ class Tokenizer:
             pairs = [[self.start_id, id_] for id_ in ids]
             before = self.decode([self.start_id])
             texts = self._backend.decode_batch(pairs, skip_special_tokens=False)
-            return [text.removeprefix(before).encode() for text in texts]
+            # SentencePiece spells a byte as <0xE2>, which by itself decodes to U+FFFD.
+            as_bytes = (re.fullmatch("<0x([0-9A-F]{2})>", name) for name in self.words(ids))
+            return [
+                bytes.fromhex(byte[1]) if byte else text.removeprefix(before).encode()
+                for byte, text in zip(as_bytes, texts, strict=True)
+            ]
         # Byte-level tokens spell printable bytes as themselves, and the others from U+0100 on.
         letters = set(pre_tokenizers.ByteLevel.alphabet())
         others = [byte for byte in range(256) if chr(byte) not in letters]

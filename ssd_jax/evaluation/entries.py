@@ -60,6 +60,12 @@ class Entry(NamedTuple):
     label: str | int | None = None  # the label that a classifier should give it
     network_calls: int | None = None
     attempt: Attempt | None = None
+    is_response: bool = False
+
+    @property
+    def context(self) -> str:
+        """What the text is read after. A response stands by itself."""
+        return "" if self.is_response else self.prompt
 
 
 def groups_of(entries: Sequence[Entry]) -> list[list[int]]:
@@ -69,6 +75,19 @@ def groups_of(entries: Sequence[Entry]) -> list[list[int]]:
         target = entry.attempt and repr(entry.attempt.target.given)
         groups.setdefault((entry.prompt, entry.gold, target), []).append(index)
     return list(groups.values())
+
+
+def with_references(entries: Sequence[Entry], references: Mapping[str, list[str]]) -> list[Entry]:
+    """Gives each sample its prompt's references as its gold."""
+    if lacking := [x.prompt for x in entries if x.prompt.strip() not in references]:
+        raise InputError(
+            f"the references lack {len(lacking):,} samples' prompts, such as {lacking[0]!r:.80}"
+        )
+    if unanswered := len(references.keys() - {x.prompt.strip() for x in entries}):
+        log.warning(
+            f"{unanswered:,} of {len(references):,} prompts with references have no sample."
+        )
+    return [x._replace(gold=tuple(references[x.prompt.strip()]), is_response=True) for x in entries]
 
 
 def as_gold(value: Any, place: str) -> tuple[str, ...]:
@@ -139,6 +158,9 @@ def entries_of(
             raise InputError(f"{place}: a label is a name or an index, not {label!r:.40}.")
         calls = str(fields.get("network_calls"))
         count = int(calls) if calls.isdecimal() and len(calls) < 20 else None
-        return Entry(record.text, prompt, gold, label, count, attempt_of(fields, place))
+        is_response = str(fields.get("is_response")).lower() == "true"
+        return Entry(
+            record.text, prompt, gold, label, count, attempt_of(fields, place), is_response
+        )
 
     return [entry(record) for record in records]

@@ -78,6 +78,7 @@ class Evaluator:
         classifier: Decides which samples have the wanted label. A `Classifier`, or a function
             from a list of texts to their labels.
         parser: The spaCy pipeline that checks pos, tree and span targets.
+        lowercase: Ignore letter case in BLEU and chrF.
     """
 
     def __init__(
@@ -88,14 +89,15 @@ class Evaluator:
         training_set: Iterable[str] = (),
         classifier: Classifier | Callable[[list[str]], Sequence[Any]] | None = None,
         parser: str | os.PathLike[str] = DEFAULT_PARSER,
+        lowercase: bool = False,
     ) -> None:
         self._parser = functools.cache(lambda: Parser(os.fspath(parser)))
         self._human = [
-            Entry(each) if isinstance(each, str) else Entry(each.text, each.prompt)
+            Entry(each) if isinstance(each, str) else Entry(each.text, each.context)
             for each in _listed("human", human, (str, Entry))
         ]
         self._training_set = _listed("training_set", training_set, (str,))
-        self._classifier = classifier
+        self._classifier, self._lowercase = classifier, lowercase
         self._judge = None if judge is None else Judge(judge)
         self._human_sheet = functools.lru_cache(maxsize=8)(self._alone)
 
@@ -127,7 +129,11 @@ class Evaluator:
             own = () if gold is None else as_gold(gold[index], f"Sample {index}")
             if isinstance(sample, Sample):
                 calls, attempt = sample.network_calls, attempt_of(as_row(sample), f"Sample {index}")
-                entries.append(Entry(sample.text, sample.prompt, own, label, calls, attempt))
+                entries.append(
+                    Entry(
+                        sample.text, sample.prompt, own, label, calls, attempt, sample.is_response
+                    )
+                )
             else:
                 entries.append(Entry(check_value("A sample", sample, str), "", own, label))
         return self._score(entries).samples
@@ -136,13 +142,20 @@ class Evaluator:
         sheet = self._alone(entries)
         texts, golds = [each.text for each in entries], [each.gold for each in entries]
         if golds[0]:
+            if self._lowercase:
+                texts, golds = [x.lower() for x in texts], [tuple(map(str.lower, x)) for x in golds]
             sheet.add("bleu", references.bleu(texts, golds))
+            sheet.add("chrf", references.chrf(texts, golds))
             sheet.attempt("rouge_l", references.rouge_l, texts, golds)
         else:
-            sheet.not_computed |= dict.fromkeys(["bleu", "rouge_l"], "the samples have no gold")
+            sheet.not_computed |= dict.fromkeys(
+                ["bleu", "chrf", "rouge_l"], "the samples have no gold"
+            )
 
         firsts = [entries[group[0]] for group in sheet.groups if golds[0]]
-        human = self._human or [Entry(x.gold[0], x.prompt, x.gold) for x in firsts]
+        human = self._human or [
+            Entry(x.gold[0], x.prompt, x.gold, is_response=x.is_response) for x in firsts
+        ]
         human = human or _sources_of_targets([entries[group[0]] for group in sheet.groups])
         theirs = self._human_sheet(tuple(human)) if human else None
         if self._judge and theirs:
@@ -156,7 +169,7 @@ class Evaluator:
     def _alone(self, entries: Sequence[Entry]) -> _Sheet:
         """Computes the scores that need no human text."""
         sheet = _Sheet(entries)
-        texts, wholes = [x.text for x in entries], [x.prompt + x.text for x in entries]
+        texts, wholes = [x.text for x in entries], [x.context + x.text for x in entries]
         if entries[0].label is not None:
             sheet.add("accuracy", self._accuracy(entries))
         if attempts := [entry.attempt for entry in entries if entry.attempt]:
@@ -199,7 +212,7 @@ class Evaluator:
     def _accuracy(self, entries: Sequence[Entry]) -> Metric:
         if self._classifier is None:
             raise InputError("A label needs a classifier to judge by.")
-        texts = [entry.prompt + entry.text for entry in entries]
+        texts = [entry.context + entry.text for entry in entries]
         wanted: list[Any] = [entry.label for entry in entries]
         if isinstance(self._classifier, Classifier):
             has_label = has_labels(self._classifier, texts, wanted).tolist()
@@ -236,7 +249,7 @@ def _judged(judge: Judge, sheet: _Sheet) -> list[Verdict]:
     with progress_bar() as bar:
         task = bar.add_task("", total=len(sheet.entries))
         verdicts = judge.read(
-            [entry.prompt for entry in sheet.entries],
+            [entry.context for entry in sheet.entries],
             [entry.text for entry in sheet.entries],
             lambda share: bar.advance(task, share * len(sheet.entries)),
         )

@@ -30,6 +30,8 @@ class Judge:
     def __init__(self, name: str | os.PathLike[str]) -> None:
         model = open_model(read_model(name), str(name))
         with located(f"{name} can't be the judge"):
+            if model.responds:
+                raise InputError("it was trained on pairs, and scores only responses")
             self._network = model.family.next_token_model(model)
         self.name, self.tokenizer = str(name), model.tokenizer
         self.window, self._width = model.config.model.max_length, model.config.model.width

@@ -11,6 +11,7 @@ from jaxtyping import Array, Float, Int, UInt32
 
 from ssd_jax.config.rules import check_value
 from ssd_jax.data.dataset import batch_of_texts
+from ssd_jax.data.pairs import prompt_context
 from ssd_jax.data.tokenizer import Tokenizer
 from ssd_jax.evaluation.bootstrap import estimate, ratio
 from ssd_jax.families.token_losses import encode_after_prompts, score_windows, strided_windows
@@ -41,7 +42,12 @@ def exact(
     if len(prompts := _listed("prompts", prompts)) != len(texts):
         raise InputError(f"Give a prompt for each of the {len(texts)} texts, not {len(prompts)}.")
 
-    encoded = list(encode_after_prompts(model.tokenizer, prompts, texts))
+    if model.responds:
+        before = (prompt_context(model.tokenizer, prompt)[1:] for prompt in prompts)
+        after = model.tokenizer.encode([text.strip() for text in texts])
+        encoded = [(x + y, len(x)) for x, y in zip(before, after, strict=True)]
+    else:
+        encoded = list(encode_after_prompts(model.tokenizer, prompts, texts))
     rows = [[model.tokenizer.start_id, *row] for row, _ in encoded]
     _warn_of_unknown_words(model.tokenizer, (row for row, _ in encoded))
     windows = [
@@ -66,7 +72,7 @@ def bounded(
         )
     if not (texts := _listed("texts", texts)):
         return _checked([], [])
-    tokens, lengths, masks, _ = batch_of_texts(
+    tokens, lengths, masks, *_ = batch_of_texts(
         model.tokenizer, texts, model.config.model.max_length
     ).examples
     rows = zip(tokens, lengths, strict=True)

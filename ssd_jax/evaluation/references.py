@@ -1,6 +1,7 @@
-"""How close samples come to human text: BLEU, ROUGE-L and MAUVE, by the field's libraries."""
+"""How close samples come to human text: BLEU, chrF, ROUGE-L and MAUVE, by the field's libraries."""
 
 import importlib
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,8 +9,9 @@ import numpy as np
 import sacrebleu
 from jaxtyping import Float
 
-from ssd_jax.data.words import is_word, lower_words, spaced
-from ssd_jax.evaluation.bootstrap import Metric, percent
+from ssd_jax.data.words import composed, is_word, lower_words, spaced
+from ssd_jax.evaluation.bootstrap import Metric, estimate, percent
+from ssd_jax.utils.errors import InputError
 
 FEWEST_FOR_MAUVE = 100
 
@@ -41,6 +43,12 @@ def bleu(texts: Sequence[str], references: Sequence[Sequence[str]]) -> Metric:
     return Metric(parts, from_sums)
 
 
+def chrf(texts: Sequence[str], references: Sequence[Sequence[str]]) -> float:
+    """Corpus chrF, at sacrebleu's defaults."""
+    columns = itertools.zip_longest(*([composed(x) for x in each] for each in references))
+    return sacrebleu.CHRF().corpus_score(list(map(composed, texts)), list(columns)).score
+
+
 class _RougeWords:
     """rouge_score's own tokenizer drops all but a to z and the digits, and so whole scripts."""
 
@@ -56,6 +64,16 @@ def rouge_l(texts: Sequence[str], references: Sequence[Sequence[str]]) -> Metric
     )
     pairs = zip(references, texts, strict=True)
     return percent([scorer.score_multi(*pair)["rougeL"].fmeasure for pair in pairs])
+
+
+def corpus_score(name: str, texts: Sequence[str], references: Sequence[Sequence[str]]) -> float:
+    """The value of bleu, chrf or rouge_l, with no interval."""
+    if name == "chrf":
+        return chrf(texts, references)
+    try:
+        return estimate({"bleu": bleu, "rouge_l": rouge_l}[name](texts, references), None).value
+    except NotComputed as reason:
+        raise InputError(f"There is no {name}: {reason}.") from None
 
 
 def mauve(

@@ -41,6 +41,7 @@ SCORES = {
     "copied": ("Copied, %", 1),
     "known_4grams": ("Known 4-grams, %", 1),
     "bleu": ("BLEU", 1),
+    "chrf": ("chrF", 1),
     "rouge_l": ("ROUGE-L", 1),
     "length": ("Words and marks", 1),
     "network_calls": ("Network calls", 1),

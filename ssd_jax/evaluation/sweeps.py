@@ -182,6 +182,7 @@ def _read_samples(path: Path, asked: Sequence[Entry]) -> tuple[list[Entry], floa
             prompt._replace(
                 text=row["text"],
                 network_calls=row["network_calls"],
+                is_response=row.get("is_response", False),
                 attempt=attempt_of(row, str(path)),
             )
             for prompt, row in zip(asked, rows, strict=True)

@@ -12,7 +12,7 @@ from ssd_jax.config.sections import SAMPLE_SETTINGS, Config, SampleConfig
 from ssd_jax.data.dataset import read_text_data
 from ssd_jax.data.tokenizer import Tokenizer
 from ssd_jax.families import pretrained
-from ssd_jax.families.text_codec import TextCodec
+from ssd_jax.families.text_codec import ResponseCodec, TextCodec
 from ssd_jax.guidance.gradient import LogitGuidance, first_states
 from ssd_jax.guidance.guide import GuideSpec
 from ssd_jax.guidance.lexical import build_constraint
@@ -74,11 +74,15 @@ class BaseFamily(Family):
     writes_text = True
     continues_text = False
     sample_settings: ClassVar[tuple[str, ...]] = ()  # the fields of `config.sample` that it reads
-    pretrained_task: ClassVar[Task | None] = None  # what it can start from in transformers' layout
+    pretrained_tasks: ClassVar[tuple[Task, ...]] = ()  # what it starts from in transformers' layout
+    other_bases: ClassVar[tuple[str, ...]] = ()  # the other families that it can start from
     cuts_documents: ClassVar[bool] = False  # if not, a long document goes on in the next row
 
     def check_config(self, config: Config) -> None:
         pass
+
+    def is_trained(self, config: Config, name: str) -> bool:
+        return not config.model.adapter_rank or "adapter" in name
 
     def unused_settings(self, settings: SampleConfig) -> set[str]:
         return SAMPLE_SETTINGS.keys() - set(self.sample_settings)
@@ -92,19 +96,30 @@ class BaseFamily(Family):
         pass
 
     def outline(self, config: Config) -> tuple[Config, Tokenizer | None]:
-        return pretrained.outline(config, self.pretrained_task)
+        return pretrained.outline(config, self.pretrained_tasks)
 
     def start(self, config: Config, resumed: StoredModel | None) -> TrainingStart:
+        if config.data.prompt_column and config.data.pack and not self._keeps_pairs_apart(config):
+            raise InputError(
+                f"The objective of {self.name} may let packed pairs see each other. Set "
+                "data.pack=false, or give that objective's class keeps_pairs_apart = True."
+            )
         earlier, weights, sample = resumed, {}, None
         if config.model.init_from:
             if earlier is None:  # a resumed run needs nothing more from it, and it may be gone
                 kinds = [getattr(each, "name", None) for each in type(self).__mro__]
-                earlier = pretrained.read(config, self.pretrained_task, kinds)
+                earlier = pretrained.read(
+                    config, self.pretrained_tasks, [*kinds, *self.other_bases]
+                )
                 weights = self.adapt_weights(config, earlier.config, earlier.weights)
             config, sample = pretrained.shaped_like(config, earlier.config), earlier.config.sample
         tokenizer = earlier.tokenizer if earlier else None
         read_data = functools.partial(read_text_data, config, tokenizer, self.cuts_documents)
         return TrainingStart(config, weights, read_data, sample)
+
+    def _keeps_pairs_apart(self, config: Config) -> bool:
+        objective = self.objective(config, config.tokenizer.vocab_size)
+        return vars(type(objective)).get("keeps_pairs_apart", False)  # a subclass must say so too
 
     def adapt_weights(self, config: Config, theirs: Config, weights: Weights) -> Weights:
         """Fits a pretrained model's weights to this config, or says which field is in the way."""
@@ -140,7 +155,7 @@ class TextFamily(BaseFamily):
 
     continues_text = True
     sample_settings: ClassVar[tuple[str, ...]] = (
-        *("max_new_tokens", "stop_at_end"),
+        *("max_new_tokens", "stop_at_end", "cfg_scale"),
         *("projection", "top_p", "min_p", "temperature"),
     )
 
@@ -157,7 +172,8 @@ class TextFamily(BaseFamily):
         return request
 
     def codec(self, model: Model, request: GenerationRequest, sampler: AnySampler) -> Codec:
-        return TextCodec(model, request, sampler.block_size, isinstance(sampler, DraftingSampler))
+        codec = ResponseCodec if model.responds else TextCodec
+        return codec(model, request, sampler.block_size, isinstance(sampler, DraftingSampler))
 
     def guidance(
         self, model: Model, request: GenerationRequest, sampler: AnySampler
@@ -167,7 +183,8 @@ class TextFamily(BaseFamily):
             block = sampler.block_size, model.tokenizer.vocab_size
             states = first_states(guides, len(request.prompts), block)
             found.append((LogitGuidance.create(guides, model.tokenizer, sampler), states))
-        tokenizer, prompts = model.tokenizer, request.prompts
+        tokenizer = model.tokenizer
+        prompts = [""] * len(request.prompts) if model.responds else request.prompts
         owes = np.array([tokenizer.owes_space(prompt) for prompt in prompts])
         if owes.any() and request.constraints.template is None:
             found.append((OwedSpace(tokenizer.follows_a_space), owes))

@@ -10,7 +10,7 @@ from flax import nnx
 
 from ssd_jax.config import extensions
 from ssd_jax.config.rules import changed_fields, check_name, check_value, parse_value, updated
-from ssd_jax.config.sections import SECTIONS, Config, check_config
+from ssd_jax.config.sections import SECTIONS, Config, DataConfig, check_config
 from ssd_jax.families.autoregressive.family import AutoregressiveFamily
 from ssd_jax.families.embedding.control.family import ClassifierFamily
 from ssd_jax.families.embedding.family import EmbeddingFamily
@@ -81,6 +81,16 @@ def check_training_config(values: Mapping[str, Any]) -> Config:
     config = _with_custom_settings(config, family)
     family.check_config(config)
     custom_loss(config)
+    if config.model.adapter_rank and not config.model.init_from:
+        raise InputError("model.adapter_rank freezes a pretrained model. Set model.init_from.")
+    if (
+        config.data.held_out_fraction
+        != config.data.validation_fraction
+        != DataConfig.validation_fraction
+    ):
+        log.warning("data.validation_fraction doesn't apply, since you give a held-out set.")
+    if config.train.best_by == "loss" and "eval_prompts" in changed_fields(config.train):
+        log.warning("train.eval_prompts doesn't apply with train.best_by=loss.")
     unused = (
         *(f"{name}." for name in _FAMILY_SECTIONS - set(family.sections)),
         *(f"sample.{name}=" for name in family.unused_settings(config.sample)),

@@ -4,7 +4,7 @@ import functools
 import logging
 import os
 
-from ssd_jax.data.tokenizer import Tokenizer
+from ssd_jax.data.pairs import prompt_context
 from ssd_jax.nn.windows import context_start
 from ssd_jax.protocols import Continuation, GenerationRequest, Model, Sample
 from ssd_jax.utils.errors import InputError
@@ -18,7 +18,10 @@ _NOT_PACKED = (
 )
 
 
-def encode_prompt(tokenizer: Tokenizer, prompt: str) -> list[int]:
+def encode_prompt(model: Model, prompt: str) -> list[int]:
+    tokenizer = model.tokenizer
+    if model.responds:
+        return prompt_context(tokenizer, prompt)
     return [tokenizer.start_id, *tokenizer.encode([tokenizer.trimmed(prompt)])[0]]
 
 
@@ -28,6 +31,19 @@ def check_block_size(name: str, block_size: int, window: int) -> None:
             f"{name} ({block_size}) must be below model.max_length ({window}), "
             "to leave room for a context."
         )
+
+
+def warn_of_prompts(contexts: list[list[int]], room: int, unknown: int | None) -> None:
+    losses = {
+        f"too long for the model's window, and cut to the last {room} tokens or fewer": (
+            lambda context: len(context) > room
+        ),
+        "with words that the tokenizer doesn't know": lambda context: unknown in context[1:],
+    }
+    for loss, suffers in losses.items():
+        if numbers := [n for n, ids in enumerate(contexts, start=1) if suffers(ids)]:
+            shown = ", ".join(map(str, numbers[:10])) + (", ..." if len(numbers) > 10 else "")
+            log.warning("Prompts %s: number %s (%d in all).", loss, shown, len(numbers))
 
 
 class TextCodec:
@@ -43,7 +59,7 @@ class TextCodec:
         )
         check_block_size("block_size", block_size, window)
         self._tokenizer, self._prompts = tokenizer, request.prompts
-        self._contexts = [encode_prompt(tokenizer, text) for text in request.prompts]
+        self._contexts = [encode_prompt(model, text) for text in request.prompts]
         self.longest_context = window - block_size
         self._cuts = [
             context_start(length, window) if strided else max(length - self.longest_context, 0)
@@ -56,7 +72,7 @@ class TextCodec:
         self.stop_token = tokenizer.end_id if settings.stop_at_end or restarts else None
         self.next_document = [tokenizer.start_id] if restarts else None
         self._warn_of_padding = functools.cache(lambda: log.warning(_NOT_PACKED))
-        self._warn_of_losses()
+        warn_of_prompts(self._contexts, self.longest_context, tokenizer.unknown_id)
 
     def context(self, continuation: Continuation) -> list[int]:
         return self._contexts[continuation.prompt][self._cuts[continuation.prompt] :]
@@ -89,15 +105,26 @@ class TextCodec:
             prompt, text, continuation.tokens, continuation.ended, cut, continuation.calls
         )
 
-    def _warn_of_losses(self) -> None:
-        room, unknown = self.longest_context, self._tokenizer.unknown_id
-        losses = {
-            f"too long for the model's window, and cut to the last {room} tokens or fewer": (
-                lambda context: len(context) > room
-            ),
-            "with words that the tokenizer doesn't know": lambda context: unknown in context[1:],
-        }
-        for loss, suffers in losses.items():
-            if numbers := [n for n, ids in enumerate(self._contexts, start=1) if suffers(ids)]:
-                shown = ", ".join(map(str, numbers[:10])) + (", ..." if len(numbers) > 10 else "")
-                log.warning("Prompts %s: number %s (%d in all).", loss, shown, len(numbers))
+
+class ResponseCodec(TextCodec):
+    """For a model of pairs. As in training, a prompt that doesn't fit keeps half of the window."""
+
+    def __init__(
+        self, model: Model, request: GenerationRequest, block_size: int, strided: bool = False
+    ) -> None:
+        super().__init__(model, request, block_size, strided)
+        kept = min(max(model.config.model.max_length // 2, 2), self.longest_context)
+        self._cuts = [len(x) - kept if len(x) > self.longest_context else 0 for x in self._contexts]
+
+    def context(self, continuation: Continuation) -> list[int]:
+        start, *others = self._contexts[continuation.prompt]
+        return [start, *others[self._cuts[continuation.prompt] :]]
+
+    def text_before(self, prompt: int) -> str:
+        return ""
+
+    def decode(self, continuation: Continuation) -> Sample:
+        index, tokens, start = continuation.prompt, continuation.tokens, self._tokenizer.start_id
+        text = self._tokenizer.decode([x for x in tokens if x != start]).removeprefix(" ")
+        own = continuation.ended, self._cuts[index], continuation.calls
+        return Sample(self._prompts[index], text, tokens, *own, is_response=True)

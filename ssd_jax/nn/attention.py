@@ -1,22 +1,22 @@
 """Multi-head attention over a sequence and, optionally, the cached keys and values before it."""
 
-import functools
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from flax import nnx
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from ssd_jax.config.sections import ModelConfig
+from ssd_jax.nn.adapters import Adaptable, Adapted
 from ssd_jax.nn.fused import can_fuse, fused_attention
 from ssd_jax.nn.layers import dropout, linear
+from ssd_jax.nn.rope import Rope, apply_rope
 
 
 class KeyValues(NamedTuple):
-    keys: Float[Array, "heads length head_width"]
-    values: Float[Array, "heads length head_width"]
+    keys: Float[Array, "kv_heads length head_width"]
+    values: Float[Array, "kv_heads length head_width"]
 
 
 Cache = tuple[KeyValues, ...]  # one for each layer
@@ -30,31 +30,17 @@ def write_cache(cache: Cache, new: Cache, start: Int[Array, ""]) -> Cache:
     )
 
 
-@functools.cache
-def _rope_table(window: int, half: int) -> Float[np.ndarray, "2 window half"]:
-    """RoPE's cosines and sines, as a table: XLA would recompute them for each head and layer."""
-    angles = np.outer(np.arange(window), 10_000.0 ** (-np.arange(half) / half))
-    return np.array([np.cos(angles), np.sin(angles)], np.float32)
+class Attention(Adaptable):
+    """With `kv_heads`, each key and value serves a group of neighbouring query heads."""
 
-
-def apply_rope(
-    x: Float[Array, "heads length head_width"], positions: Int[Array, " length"], window: int
-) -> Float[Array, "heads length head_width"]:
-    """Rotary position encoding (Su et al. 2021)."""
-    half = x.shape[-1] // 2
-    cos, sin = jnp.take(_rope_table(window, half), positions[None], axis=1, mode="clip")
-    first, second = x[..., :half], x[..., half:]
-    rotated = [first * cos - second * sin, second * cos + first * sin]
-    return jnp.concatenate(rotated, axis=-1).astype(x.dtype)
-
-
-class Attention(nnx.Module):
     def __init__(self, config: ModelConfig, rngs: nnx.Rngs) -> None:
-        self.config = config
-        self.query = linear(config, config.width, config.width, rngs)
-        self.key = linear(config, config.width, config.width, rngs)
-        self.value = linear(config, config.width, config.width, rngs)
-        self.output = linear(config, config.width, config.width, rngs)
+        self.config, size, has_bias = config, config.width_of_a_head, config.biases != "none"
+        inner, shared = config.heads * size, (config.kv_heads or config.heads) * size
+        self.query = linear(config, config.width, inner, rngs, has_bias)
+        self.key = linear(config, config.width, shared, rngs, has_bias)
+        self.value = linear(config, config.width, shared, rngs, has_bias)
+        self.output = linear(config, inner, config.width, rngs, config.biases == "all")
+        self.add_adapters(config, rngs)
 
     def __call__(
         self,
@@ -64,15 +50,20 @@ class Attention(nnx.Module):
         cached: KeyValues | None,
         dropout_key: PRNGKeyArray | None,
         wanted: Wanted,
+        adapted: Adapted = None,
     ) -> tuple[Float[Array, "wanted width"], KeyValues]:
         """Returns the output at the `wanted` positions, and the keys and values of all of `x`."""
-        queries, keys, values = (
-            layer(source).reshape(len(source), self.config.heads, -1).swapaxes(0, 1)
-            for layer, source in ((self.query, x[wanted]), (self.key, x), (self.value, x))
-        )
-        if self.config.positions == "rotary":
-            queries = apply_rope(queries, positions[wanted], self.config.max_length)
-            keys = apply_rope(keys, positions, self.config.max_length)
+        config, of_wanted = self.config, None if adapted is None else adapted[wanted]
+
+        def heads(name: str, source: Array, where: Adapted) -> Array:
+            flat = self.mapped(name, source, where)
+            return flat.reshape(len(source), -1, config.width_of_a_head).swapaxes(0, 1)
+
+        queries = heads("query", x[wanted], of_wanted)
+        keys, values = heads("key", x, adapted), heads("value", x, adapted)
+        if config.positions == "rotary":
+            queries = apply_rope(queries, positions[wanted], config.max_length, Rope.of(config))
+            keys = apply_rope(keys, positions, config.max_length, Rope.of(config))
         own = KeyValues(keys, values)
         sources = [own] if cached is None else [cached, own]
         if can_fuse(queries) and (dropout_key is None or not self.config.dropout):
@@ -80,7 +71,7 @@ class Attention(nnx.Module):
             mixed = fused_attention(queries, joined.keys, joined.values, mask[wanted])
         else:
             mixed = self._attend(queries, sources, mask[wanted], dropout_key)
-        return self.output(mixed.swapaxes(0, 1).reshape(-1, x.shape[1])), own
+        return self.mapped("output", jax.lax.collapse(mixed.swapaxes(0, 1), 1), of_wanted), own
 
     def _attend(
         self,
@@ -89,6 +80,11 @@ class Attention(nnx.Module):
         mask: Bool[Array, "wanted keys"],
         dropout_key: PRNGKeyArray | None,
     ) -> Float[Array, "heads wanted head_width"]:
+        shape, groups = queries.shape, len(sources[0].keys)
+        queries, mask = (
+            queries.reshape(groups, -1, shape[2]),
+            jnp.tile(mask, (shape[0] // groups, 1)),
+        )
         # The cache is scored apart: joining it to the new keys would copy it at every step.
         scores = jnp.concatenate(
             [
@@ -102,4 +98,5 @@ class Attention(nnx.Module):
         weights, (*cached, own) = weights.astype(queries.dtype), sources
         length = own.values.shape[1]
         mixed = weights[..., -length:] @ own.values
-        return mixed + weights[..., :-length] @ cached[0].values if cached else mixed
+        mixed = mixed + weights[..., :-length] @ cached[0].values if cached else mixed
+        return mixed.reshape(shape)

@@ -7,7 +7,6 @@ weights costs as much as the arithmetic, so this copy stores them transposed, as
 import weakref
 
 import jax
-import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float
 
@@ -36,7 +35,8 @@ class _TransposedLinear(nnx.Module):
 
     def __call__(self, x: Float[Array, "length inputs"]) -> Float[Array, "length outputs"]:
         keep = jax.lax.optimization_barrier  # or XLA would swap the operands back
-        return keep(self.rows[...] @ keep(x.T)).T + jnp.expand_dims(self.bias[...], 0)  # type: ignore[index]
+        y = keep(self.rows[...] @ keep(x.T)).T
+        return y if self.bias is None else y + self.bias[...][None]
 
 
 def _transposed(kernel: Float[Array, "inputs outputs"]) -> Float[Array, "outputs inputs"]:

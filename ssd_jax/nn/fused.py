@@ -21,8 +21,8 @@ def can_fuse(queries: Float[Array, "heads length head_width"]) -> bool:
 
 def fused_attention(
     queries: Float[Array, "heads wanted head_width"],
-    keys: Float[Array, "heads length head_width"],
-    values: Float[Array, "heads length head_width"],
+    keys: Float[Array, "kv_heads length head_width"],
+    values: Float[Array, "kv_heads length head_width"],
     mask: Bool[Array, "wanted length"],
 ) -> Float[Array, "heads wanted head_width"]:
     heads, wanted, _ = queries.shape

@@ -9,19 +9,16 @@ from ssd_jax.nn.cross_entropy import cross_entropy
 from ssd_jax.nn.layers import ACTIVATIONS, layer_norm, linear, project
 
 
-class MaskedLMHead(nnx.Module):
-    """RoBERTa's head. The word table is an argument, so that the tied weight is stored once."""
+class OutputHead(nnx.Module):
+    """A causal model's head. The word table is an argument, so a tied weight is stored once."""
 
-    def __init__(self, config: ModelConfig, vocab_size: int, rngs: nnx.Rngs) -> None:
-        self.config = config
-        self.dense = linear(config, config.width, config.width, rngs)
-        self.norm = layer_norm(config, rngs)
-        self.bias = nnx.Param(jnp.zeros(vocab_size))
+    def __init__(self, config: ModelConfig, vocab_size: int) -> None:
+        self.config, self.vocab_size = config, vocab_size
 
     def __call__(
         self, hidden: Float[Array, "length width"], word_table: Float[Array, "vocab width"]
     ) -> Float[Array, "length vocab"]:
-        return project(self.transform(hidden), word_table.T, self.config.dtype) + self.bias[None]
+        return project(self.transform(hidden), word_table.T, self.config.dtype) + self.offsets[None]
 
     def losses(
         self,
@@ -31,7 +28,28 @@ class MaskedLMHead(nnx.Module):
     ) -> Float[Array, " length"]:
         """Returns each target's cross-entropy, without holding a large vocabulary's logits."""
         hidden = self.transform(hidden)
-        return cross_entropy(hidden, word_table, self.bias[...], targets, self.config.dtype)
+        return cross_entropy(hidden, word_table, self.offsets, targets, self.config.dtype)
+
+    @property
+    def offsets(self) -> Float[Array, " vocab"]:
+        return jnp.zeros(self.vocab_size)
+
+    def transform(self, hidden: Float[Array, "length width"]) -> Float[Array, "length width"]:
+        return hidden
+
+
+class MaskedLMHead(OutputHead):
+    """RoBERTa's head."""
+
+    def __init__(self, config: ModelConfig, vocab_size: int, rngs: nnx.Rngs) -> None:
+        super().__init__(config, vocab_size)
+        self.dense = linear(config, config.width, config.width, rngs)
+        self.norm = layer_norm(config, rngs)
+        self.bias = nnx.Param(jnp.zeros(vocab_size))
+
+    @property
+    def offsets(self) -> Float[Array, " vocab"]:
+        return self.bias[...]
 
     def transform(self, hidden: Float[Array, "length width"]) -> Float[Array, "length width"]:
         return self.norm(ACTIVATIONS[self.config.activation](self.dense(hidden)))

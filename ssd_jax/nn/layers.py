@@ -14,16 +14,22 @@ ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "gelu": functools.partial(jax.nn.gelu, approximate=False),
     "gelu_tanh": functools.partial(jax.nn.gelu, approximate=True),
     "relu": jax.nn.relu,
+    "silu": jax.nn.silu,
     "tanh": jnp.tanh,
 }
 
 
-def linear(config: ModelConfig, inputs: int, outputs: int, rngs: nnx.Rngs) -> nnx.Linear:
-    return nnx.Linear(inputs, outputs, dtype=config.dtype, kernel_init=_KERNEL_INIT, rngs=rngs)
+def linear(
+    config: ModelConfig, inputs: int, outputs: int, rngs: nnx.Rngs, bias: bool = True
+) -> nnx.Linear:
+    return nnx.Linear(
+        inputs, outputs, use_bias=bias, dtype=config.dtype, kernel_init=_KERNEL_INIT, rngs=rngs
+    )
 
 
-def layer_norm(config: ModelConfig, rngs: nnx.Rngs) -> nnx.LayerNorm:
-    return nnx.LayerNorm(config.width, epsilon=config.norm_epsilon, dtype=config.dtype, rngs=rngs)
+def layer_norm(config: ModelConfig, rngs: nnx.Rngs) -> nnx.LayerNorm | nnx.RMSNorm:
+    kind = nnx.RMSNorm if config.norm_kind == "rms" else nnx.LayerNorm
+    return kind(config.width, epsilon=config.norm_epsilon, dtype=config.dtype, rngs=rngs)
 
 
 def table(config: ModelConfig, rows: int, rngs: nnx.Rngs) -> nnx.Param:

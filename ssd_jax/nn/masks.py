@@ -8,6 +8,15 @@ def causal(length: int) -> Bool[Array, "{length} {length}"]:
     return jnp.tri(length, dtype=bool)
 
 
+def causal_layout(
+    length: int, positions: Int[Array, " {length}"] | None
+) -> tuple[Int[Array, " {length}"], Bool[Array, "{length} {length}"]]:
+    """The positions and the mask of one text, or of packed ones whose `positions` restart at 0."""
+    if positions is None:
+        return jnp.arange(length), causal(length)
+    return positions, causal(length) & ~prefixes(jnp.arange(length) - positions, length)
+
+
 def prefixes(lengths: Int[Array, " queries"], capacity: int) -> Bool[Array, "queries {capacity}"]:
     """Query i attends to the first `lengths[i]` tokens."""
     return jnp.arange(capacity)[None, :] < lengths[:, None]

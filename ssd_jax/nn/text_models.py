@@ -95,7 +95,16 @@ class SentenceEncoder(TextEncoder):
 
 
 class CausalLM(_TextModel):
-    """An autoregressive language model with tied embeddings. Padding goes on the right."""
+    """An autoregressive language model. Padding goes on the right."""
+
+    def __init__(self, config: ModelConfig, vocab_size: int, rngs: nnx.Rngs) -> None:
+        super().__init__(config, vocab_size, rngs)
+        if not config.tied_output:
+            self.output_table = table(config, vocab_size, rngs)
+
+    @property
+    def output_rows(self) -> Float[Array, "vocab width"]:
+        return (self.word_table if self.config.tied_output else self.output_table)[...]
 
     def __call__(
         self, tokens: Int[Array, " length"], dropout_key: PRNGKeyArray | None = None
@@ -104,9 +113,13 @@ class CausalLM(_TextModel):
         return self.logits(self.encode_causally(tokens, dropout_key)[0])
 
     def encode_causally(
-        self, tokens: Int[Array, " length"], dropout_key: PRNGKeyArray | None = None
+        self,
+        tokens: Int[Array, " length"],
+        dropout_key: PRNGKeyArray | None = None,
+        positions: Int[Array, " length"] | None = None,
     ) -> tuple[Float[Array, "length width"], Cache]:
-        positions, mask = jnp.arange(len(tokens)), masks.causal(len(tokens))
+        """`positions` are those of packed pairs."""
+        positions, mask = masks.causal_layout(len(tokens), positions)
         return self.transformer(self.word_table[tokens], positions, mask, None, dropout_key)
 
     def extend(
@@ -118,4 +131,4 @@ class CausalLM(_TextModel):
         return hidden[0], write_cache(cache, new, position)
 
     def logits(self, hidden: Float[Array, "n width"]) -> Float[Array, "n vocab"]:
-        return project(hidden, self.word_table[...].T, self.config.dtype)
+        return project(hidden, self.output_rows.T, self.config.dtype)

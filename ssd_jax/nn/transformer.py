@@ -12,20 +12,25 @@ from flax import nnx
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from ssd_jax.config.sections import ModelConfig
+from ssd_jax.nn.adapters import Adaptable, Adapted
 from ssd_jax.nn.attention import Attention, Cache, KeyValues, Wanted
 from ssd_jax.nn.layers import ACTIVATIONS, dropout, layer_norm, linear, split_key, table
 
 EVERY_POSITION = slice(None)
 
 
-class Layer(nnx.Module):
+class Layer(Adaptable):
     def __init__(self, config: ModelConfig, rngs: nnx.Rngs) -> None:
         self.config = config
         self.attention = Attention(config, rngs)
         self.attention_norm = layer_norm(config, rngs)
-        self.expand = linear(config, config.width, config.mlp_width, rngs)
-        self.contract = linear(config, config.mlp_width, config.width, rngs)
+        has_bias = config.biases == "all"
+        self.expand = linear(config, config.width, config.mlp_width, rngs, has_bias)
+        self.contract = linear(config, config.mlp_width, config.width, rngs, has_bias)
+        if config.gated_mlp:
+            self.gate = linear(config, config.width, config.mlp_width, rngs, has_bias)
         self.mlp_norm = layer_norm(config, rngs)
+        self.add_adapters(config, rngs)
 
     def __call__(
         self,
@@ -34,20 +39,31 @@ class Layer(nnx.Module):
         mask: Bool[Array, "length keys"],
         cached: KeyValues | None,
         dropout_key: PRNGKeyArray | None,
+        adapted: Adapted,
         wanted: Wanted,
     ) -> tuple[Float[Array, "wanted width"], KeyValues]:
         rate, pre_norm = self.config.dropout, self.config.norm == "pre"
         weights_key, attention_key, mlp_key = split_key(dropout_key, 3)
 
         branch = self.attention_norm(x) if pre_norm else x
-        branch, own = self.attention(branch, positions, mask, cached, weights_key, wanted)
+        branch, own = self.attention(branch, positions, mask, cached, weights_key, wanted, adapted)
         x = x[wanted] + dropout(branch, rate, attention_key)
         x = x if pre_norm else self.attention_norm(x)
 
         branch = self.mlp_norm(x) if pre_norm else x
-        branch = self.contract(ACTIVATIONS[self.config.activation](self.expand(branch)))
+        branch = self._feed_forward(branch, None if adapted is None else adapted[wanted])
         x = x + dropout(branch, rate, mlp_key)
         return x if pre_norm else self.mlp_norm(x), own
+
+    def _feed_forward(
+        self, x: Float[Array, "length width"], adapted: Adapted
+    ) -> Float[Array, "length width"]:
+        activation, wide = ACTIVATIONS[self.config.activation], self.mapped("expand", x, adapted)
+        if self.config.gated_mlp:
+            return self.mapped(
+                "contract", activation(self.mapped("gate", x, adapted)) * wide, adapted
+            )
+        return self.mapped("contract", activation(wide), adapted)
 
 
 class Transformer(nnx.Module):
@@ -75,6 +91,7 @@ class Transformer(nnx.Module):
         cache: Cache | None = None,
         dropout_key: PRNGKeyArray | None = None,
         wanted: Wanted = EVERY_POSITION,
+        adapted: Bool[Array, " length"] | bool = True,
     ) -> tuple[Float[Array, "wanted width"], Cache]:
         """Encodes one sequence. Use `jax.vmap` for a batch.
 
@@ -85,6 +102,7 @@ class Transformer(nnx.Module):
             cache: Each layer's keys and values for earlier tokens, as a previous call returned.
             dropout_key: The random key for dropout, which is off without one.
             wanted: The positions whose hidden states are needed. The last layer skips the others.
+            adapted: Where any adapters act: at every position, at none, or at those marked.
 
         Returns:
             The hidden states at the `wanted` positions, and each layer's keys and values for the
@@ -99,11 +117,12 @@ class Transformer(nnx.Module):
             x = self.norm(x + self.token_type[...])
         x = dropout(x, config.dropout, embedding_key)
 
-        written = []
+        is_off = adapted is False or not config.adapter_rank
+        where, written = None if is_off else jnp.broadcast_to(adapted, len(x)), []
         for index, (layer, key) in enumerate(zip(self.layers, layer_keys, strict=True)):
             kept = wanted if index == config.layers - 1 else EVERY_POSITION
             call = functools.partial(Layer.__call__, wanted=kept)
             run = jax.checkpoint(call) if config.remat else call
-            x, own = run(layer, x, positions, mask, cache[index] if cache else None, key)
+            x, own = run(layer, x, positions, mask, cache[index] if cache else None, key, where)
             written.append(own)
         return self.norm(x) if config.norm == "pre" else x, tuple(written)

@@ -60,7 +60,7 @@ def disfluency(pipeline: Pipeline, written: Sequence[Continuation]) -> Float[np.
 
 
 def whole_texts(pipeline: Pipeline, written: Sequence[Continuation]) -> list[str]:
-    return [each.prompt + each.text for each in map(pipeline.codec.decode, written)]
+    return [each.whole for each in map(pipeline.codec.decode, written)]
 
 
 def shortfalls(pipeline: Pipeline, written: Sequence[Continuation]) -> Float[np.ndarray, " texts"]:

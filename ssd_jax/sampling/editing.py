@@ -52,6 +52,8 @@ def check_edit(
             f"A model of the family {model.family.name} can't edit. To rewrite a part of a text, "
             "give it a template with a gap there."
         )
+    if model.responds:
+        raise InputError("A model of pairs can't edit, since it doesn't continue a text.")
     request = check_request(model, texts, **arguments)
     is_tuned = not all(guide.is_automatic for guide in request.guides)
     searches = request.best_of > 1 or request.particles > 1 or arguments.get("attempts")

@@ -23,6 +23,7 @@ from ssd_jax.protocols import (
 )
 from ssd_jax.sampling.batching import Pipeline, write_in_order
 from ssd_jax.sampling.checks import write_until_passed
+from ssd_jax.sampling.classifier_free import with_classifier_free_guidance
 from ssd_jax.sampling.loop import sample_block
 from ssd_jax.sampling.particles import write_with_particles
 from ssd_jax.sampling.ranking import best_candidate
@@ -43,6 +44,7 @@ def assemble(model: Model, request: GenerationRequest, watcher: Watcher | None =
     network = with_matrices_as(model.network, model.config.model.dtype)
     model, family = dataclasses.replace(model, network=network), model.family
     sampler = family.sampler(model, request.settings)
+    sampler = with_classifier_free_guidance(sampler, model, request.settings)
     guided = family.guidance(model, request, sampler)
     return Pipeline(
         model=model,
@@ -110,4 +112,5 @@ def rehearse(model: Model, with_steps: bool) -> None:
 def as_row(sample: Sample) -> dict[str, Any]:
     """A sample's fields in an output file."""
     left_out = "trajectory", *(_OF_TARGETS if sample.words is None else ())
+    left_out += () if sample.is_response else ("is_response",)
     return {name: value for name, value in vars(sample).items() if name not in left_out}

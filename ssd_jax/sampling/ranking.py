@@ -58,7 +58,7 @@ def best_candidate(request: GenerationRequest, candidates: Sequence[Sample]) -> 
     if request.rank_by == "mbr":
         # Like a prompt, the words round a gap are the same in all the candidates.
         return int(agreement([" ".join(x.gaps) if x.gaps else x.text for x in candidates]).argmax())
-    texts = [each.prompt + each.text for each in candidates]
+    texts = [each.whole for each in candidates]
     if request.rank_by == "reward":
         return int(total_reward(request.rewards, texts).argmax())
     scorers: list[Any] = [x.text_scorer.score_texts for x in request.guides if x.text_scorer]

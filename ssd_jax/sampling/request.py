@@ -20,6 +20,7 @@ from ssd_jax.guidance.lexical import LexicalConstraints
 from ssd_jax.guidance.rewards import Reward, as_reward
 from ssd_jax.protocols import GenerationRequest, Model
 from ssd_jax.sampling.checks import MAX_ATTEMPTS, can_check, default_attempts
+from ssd_jax.sampling.classifier_free import check_for_pairs
 from ssd_jax.sampling.particles import DEFAULT_PARTICLES, MAX_PARTICLES
 from ssd_jax.sampling.ranking import MAX_CANDIDATES, Ranking, check_ranking
 from ssd_jax.utils.errors import InputError
@@ -72,6 +73,7 @@ def check_request(
     specs = [spec_of(guide) for guide in guides]
     settings = family.resolve_settings(settings, chosen, specs)
     family.check_settings(model.config, settings)
+    check_for_pairs(model.config, settings)
     texts = [prompts] if isinstance(prompts, str) else prompts
     best_of = check_value("best_of", best_of, int, between(1, MAX_CANDIDATES))
     request = GenerationRequest(

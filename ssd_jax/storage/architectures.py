@@ -1,7 +1,7 @@
-"""What transformers calls each weight of RoBERTa, BERT, DistilBERT and GPT-2.
+"""What transformers calls each weight of RoBERTa, BERT, DistilBERT, GPT-2 and Llama.
 
 Keys are our names and values are theirs, less the prefix of the base model. A value that ends in a
-dot is a module, with a weight and a bias.
+dot is a module, with a weight and perhaps a bias.
 """
 
 from typing import Literal, NamedTuple
@@ -132,7 +132,7 @@ _GPT2 = Architecture(
         "contract": "mlp.c_proj.",
         "mlp_norm": "ln_2.",
     },
-    heads={"causal LM": {}},
+    heads={"causal LM": {"output_table": "lm_head.weight"}},
     copies={"lm_head.weight": "wte.weight"},
     unused=r"h\.\d+\.attn\.(masked_)?bias",
     mlp_width="n_inner",
@@ -140,11 +140,43 @@ _GPT2 = Architecture(
     family="autoregressive",
 )
 
-ARCHITECTURES = {"roberta": _ROBERTA, "bert": _BERT, "distilbert": _DISTILBERT, "gpt2": _GPT2}
+_LLAMA = _GPT2._replace(
+    prefix="model.",
+    embeddings={"word_table": "embed_tokens.weight", "transformer.norm": "norm."},
+    layers="layers",
+    layer={
+        "attention.query": "self_attn.q_proj.",
+        "attention.key": "self_attn.k_proj.",
+        "attention.value": "self_attn.v_proj.",
+        "attention.output": "self_attn.o_proj.",
+        "attention_norm": "input_layernorm.",
+        "gate": "mlp.gate_proj.",
+        "expand": "mlp.up_proj.",
+        "contract": "mlp.down_proj.",
+        "mlp_norm": "post_attention_layernorm.",
+    },
+    copies={"lm_head.weight": "embed_tokens.weight"},
+    unused=r".*rotary_emb\.inv_freq",
+    mlp_width="intermediate_size",
+    activation="hidden_act",
+)
+
+LLAMA_FAMILY = "llama", "mistral", "qwen2"
+ARCHITECTURES = {
+    "roberta": _ROBERTA,
+    "bert": _BERT,
+    "distilbert": _DISTILBERT,
+    "gpt2": _GPT2,
+    **dict.fromkeys(LLAMA_FAMILY, _LLAMA),
+}
+
+
+def is_causal(model_type: object) -> bool:
+    return model_type in ("gpt2", *LLAMA_FAMILY)
 
 
 def tensor_names(architecture: Architecture, task: Task, layers: int) -> dict[str, str]:
-    """Maps the name of each of our tensors to its name in transformers."""
+    """Maps the name of each tensor that we may have to its name in transformers."""
     parts = architecture.embeddings | architecture.heads[task]
     for index in range(layers):
         for ours, theirs in architecture.layer.items():

@@ -68,6 +68,7 @@ class Checkpoint(NamedTuple):
     checksums: dict[str, int]  # for each group
     held_out_loss: float | None
     extensions: list[Record]
+    held_out_score: float | None = None  # the one that train.best_by names, unless that is the loss
 
     def read(self, group: str) -> dict[str, Any]:
         """Reads a group's arrays onto the host, and verifies their checksum."""
@@ -78,11 +79,16 @@ class Checkpoint(NamedTuple):
 
     def model(self) -> StoredModel:
         """Reads the model, with its averaged (EMA) weights if it has them."""
-        group = "averaged" if "averaged" in self.checksums else "weights"
+        weights = self.read("averaged") if "averaged" in self.checksums else {}
+        if not weights or self.config.model.adapter_rank:  # frozen weights have no average
+            weights = self.read("weights") | weights
         home = str(self.path.parent.parent)
-        return StoredModel(
-            self.config, self.tokenizer, self.read(group), b"", home, self.extensions
-        )
+        return StoredModel(self.config, self.tokenizer, weights, b"", home, self.extensions)
+
+
+def _merit(config: Config, loss: float | None, score: float | None) -> float | None:
+    """Ranks a run's checkpoints. The best has the highest."""
+    return score if config.train.best_by != "loss" else None if loss is None else -loss
 
 
 class Checkpoints:
@@ -109,15 +115,16 @@ class Checkpoints:
             about = _orbax().checkpointables_metadata(path).custom_metadata
             config, needed = stored.read_header(about, path)
             tokenizer = Tokenizer(about["tokenizer"], about["start_id"], about["end_id"])
-            loss = about.get("held_out_loss")
-            return Checkpoint(path, config, tokenizer, about["checksums"], loss, needed)
+            loss, score = about.get("held_out_loss"), about.get("held_out_score")
+            return Checkpoint(path, config, tokenizer, about["checksums"], loss, needed, score)
 
-    def held_out_losses(self) -> dict[int, float]:
-        losses = {}
+    def merits(self) -> dict[int, float]:
+        merits = {}
         for step in self.steps():
             with contextlib.suppress(Damaged):
-                losses[step] = self.open(step).held_out_loss
-        return {step: loss for step, loss in losses.items() if loss is not None}
+                saved = self.open(step)
+                merits[step] = _merit(saved.config, saved.held_out_loss, saved.held_out_score)
+        return {step: merit for step, merit in merits.items() if merit is not None}
 
     def set_aside(self, step: int) -> epath.Path:
         """Renames a damaged checkpoint so that it is no longer found, and returns its path."""
@@ -136,20 +143,29 @@ class Saver:
             "start_id": tokenizer.start_id,
             "end_id": tokenizer.end_id,
         }
-        self._losses = checkpoints.held_out_losses() if parallel.is_first() else {}
+        self._config = config
+        self._merits = checkpoints.merits() if parallel.is_first() else {}
         self._thread = ThreadPoolExecutor(1)
         self._saving: Future[None] | None = None
 
-    def save(self, step: int, groups: Groups, held_out_loss: float | None) -> None:
+    def save(
+        self, step: int, groups: Groups, loss: float | None, score: float | None = None
+    ) -> None:
         """Starts a save. Every process calls it with whole host arrays; the first writes them."""
         self.wait()
         checksums = {name: stored.checksum(arrays) for name, arrays in groups.items()}
-        about = self._about | {"checksums": checksums, "held_out_loss": held_out_loss}
+        about = self._about | {
+            "checksums": checksums,
+            "held_out_loss": loss,
+            "held_out_score": score,
+        }
         with self._writing(step):
             response = _orbax().save_checkpointables_async(
                 self._checkpoints.folder / str(step), groups, overwrite=True, custom_metadata=about
             )
-        self._saving = self._thread.submit(self._finish, step, response, held_out_loss)
+        self._saving = self._thread.submit(
+            self._finish, step, response, _merit(self._config, loss, score)
+        )
 
     def check(self) -> None:
         """Raises the error of a save that has failed, without waiting for one that is under way."""
@@ -165,17 +181,17 @@ class Saver:
         summary = f"Can't save step {step} in {self._checkpoints.folder}"
         return explained(summary, "Earlier checkpoints are kept.")
 
-    def _finish(self, step: int, response: Any, held_out_loss: float | None) -> None:
+    def _finish(self, step: int, response: Any, merit: float | None) -> None:
         with self._writing(step):
             response.result()
-        if held_out_loss is not None:
-            self._losses[step] = held_out_loss
+        if merit is not None:
+            self._merits[step] = merit
         if parallel.is_first():
             self._prune()
 
     def _prune(self) -> None:
-        """Deletes all but the latest checkpoints and the one with the lowest held-out loss."""
-        best = sorted(self._losses, key=self._losses.__getitem__)[:1]
+        """Deletes all but the latest checkpoints and the best one."""
+        best = sorted(sorted(self._merits), key=self._merits.__getitem__, reverse=True)[:1]
         kept = {*self._checkpoints.steps()[-self._keep :], *best}
         for path in self._checkpoints.entries():
             is_step = path.name.removesuffix(_DRAFT_SUFFIX).isdecimal()

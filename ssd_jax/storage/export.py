@@ -14,7 +14,7 @@ import safetensors.numpy
 from ssd_jax.config.rules import updated
 from ssd_jax.data.tokenizer import Tokenizer, hub_tokenizer
 from ssd_jax.storage import card, stored
-from ssd_jax.storage.architectures import Task
+from ssd_jax.storage.architectures import Task, is_causal
 from ssd_jax.storage.card import CardText
 from ssd_jax.storage.pretrained import read_pretrained
 from ssd_jax.storage.source import Source, Tensors
@@ -86,7 +86,8 @@ def write_export(folder: Path, export: Export, dtype: str, license: str | None =
     model = model._replace(config=updated(model.config, private))
     config = dataclasses.asdict(model.config)
     kept = {name: config[name] for name in ("model", *export.sections, "sample", "custom")}
-    kept |= {"data": {"pack": model.config.data.pack}, "train": {"loss": model.config.train.loss}}
+    data = {name: config["data"][name] for name in ("pack", "prompt_column", "prompt_dropout")}
+    kept |= {"data": data, "train": {"loss": model.config.train.loss}}
     if (kind := model.config.tokenizer.kind) != "hub":  # that one needs a name, which may be a path
         kept["tokenizer"] = {"kind": kind}
     about = stored.header(kept)
@@ -112,7 +113,7 @@ def copy_as_safetensors(source: Source, folder: Path, dtype: str, license: str |
     """A model in transformers' layout, such as a classifier, stays in that layout."""
     check_output(folder, dtype)
     config, tensors = source.config(), source.tensors()
-    task: Task = "causal LM" if config["model_type"] == "gpt2" else "masked LM"
+    task: Task = "causal LM" if is_causal(config["model_type"]) else "masked LM"
     if any(name.startswith("classifier.") for name in tensors):
         task = "sequence classifier"
     read_pretrained(source, task)  # what can't be opened isn't copied

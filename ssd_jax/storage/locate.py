@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 
 from ssd_jax.config.sections import Config, DataConfig, SampleConfig
+from ssd_jax.storage.architectures import LLAMA_FAMILY, is_causal
 from ssd_jax.storage.authors import is_authors_layout, read_authors
 from ssd_jax.storage.card import as_base_model, public_name
 from ssd_jax.storage.checkpoints import Checkpoint
@@ -74,21 +75,24 @@ def read_companion(home: str, inside: str) -> StoredModel | None:
 
 
 def read_model(name: str | os.PathLike[str]) -> StoredModel:
-    """Reads a run, an export, the SSD-LM authors' model or GPT-2, and refuses anything else."""
+    """Reads a run, an export, the SSD-LM authors' model or a causal one, and refuses any other."""
     # Only the oldest Hub models lack an owner, so any other bare word is a mistyped folder.
     found = find_model(name, needs_owner=not re.fullmatch(r"(distil)?gpt2(-\w+)?", str(name)))
     if not isinstance(found, Source):
         return found
-    if found.config()["model_type"] != "gpt2":
+    if not is_causal(kind := found.config()["model_type"]):
         raise InputError(
-            f"{name} is not a diffusion model or GPT-2: it is in transformers' layout, with no "
+            f"{name} is not a diffusion model, GPT-2 or of the Llama family "
+            f"({', '.join(LLAMA_FAMILY)}): it has the architecture {kind!r}, and no "
             "embed_sum_layer.pt. To train one from a RoBERTa, BERT or DistilBERT masked LM, use "
             "--config.model.init_from."
         )
-    gpt2 = read_pretrained(found, "causal LM")
-    weights = gpt2.weights | {"word_table": gpt2.weights["word_table"][: gpt2.tokenizer.vocab_size]}
-    sample = SampleConfig(max_new_tokens=50, top_p=0.95)
-    config = Config(data=DataConfig(pack=True), model=gpt2.config, sample=sample)
+    causal, sample = (
+        read_pretrained(found, "causal LM"),
+        SampleConfig(max_new_tokens=50, top_p=0.95),
+    )
+    config = Config(data=DataConfig(pack=True), model=causal.config, sample=sample)
     return as_base_model(
-        StoredModel(config, gpt2.tokenizer, weights, found.card()), public_name(str(name))
+        StoredModel(config, causal.tokenizer, causal.weights_of_tokens(), found.card()),
+        public_name(str(name)),
     )

@@ -14,7 +14,8 @@ from ssd_jax.config.sections import ModelConfig
 from ssd_jax.data.tokenizer import Tokenizer, from_hub
 from ssd_jax.nn.text_models import CausalLM, MaskedLM, SentenceEncoder, SequenceClassifier
 from ssd_jax.nn.weights import Weights, weights_of, with_weights
-from ssd_jax.storage.architectures import ARCHITECTURES, Task, tensor_names
+from ssd_jax.storage.architectures import ARCHITECTURES, LLAMA_FAMILY, Task, is_causal, tensor_names
+from ssd_jax.storage.llama import llama_fields
 from ssd_jax.storage.source import Source, Tensors
 from ssd_jax.utils.errors import InputError, explained
 
@@ -24,6 +25,8 @@ _ASSUMED = {
     "is_decoder": False,
     "scale_attn_weights": True,
     "scale_attn_by_inverse_layer_idx": False,
+    "partial_rotary_factor": 1,
+    "quantization_config": None,
 }
 
 _POOLINGS = {"mean": "mean", "mean_tokens": "mean", "cls": "cls", "cls_token": "cls"}
@@ -45,6 +48,11 @@ class Pretrained(NamedTuple):
     tokenizer: Tokenizer
     head: Head
     second_type: Float[np.ndarray, " width"]  # what a pair's second text adds to its embeddings
+
+    def weights_of_tokens(self) -> Weights:
+        """The weights, less any rows that only fill out the vocabulary, and that no token has."""
+        by_token = self.weights.keys() & {"word_table", "output_table", "head.bias"}
+        return self.weights | {x: self.weights[x][: self.tokenizer.vocab_size] for x in by_token}
 
     def network(self) -> Any:
         return with_weights(self.template, jax.device_put(self.weights))
@@ -127,7 +135,9 @@ def _their_config(source: Source, task: Task) -> Any:
         raise InputError(f"{source} is a {classes}, and not a {task}.")
     for name, assumed in _ASSUMED.items():
         if values.get(name, assumed) != assumed:
-            raise InputError(f"{source} has {name}={values[name]}. Only {assumed} is supported.")
+            raise InputError(
+                f"{source} has {name}={values[name]!s:.60}. Only {assumed} is supported."
+            )
     import transformers  # takes seconds
 
     with explained(f"The config.json of {source} is damaged"):
@@ -154,7 +164,11 @@ def _model_config(source: Source, theirs: Any) -> ModelConfig:
         "norm_epsilon": epsilon,
         "positions": "learned",
         "activation": _ACTIVATIONS.get(activation, activation),
+        "tied_output": not is_causal(theirs.model_type) or theirs.tie_word_embeddings,
     }
+    if theirs.model_type in LLAMA_FAMILY:
+        with explained(f"The config.json of {source} is damaged"):
+            values |= llama_fields(source, theirs)
     return updated(ModelConfig(), values, f"In {source}, ")
 
 
@@ -162,10 +176,11 @@ def _convert(source: Source, tensors: Tensors, theirs: Any, task: Task, shapes: 
     """Renames and reshapes their tensors as our weights, refusing missing or unknown ones."""
     architecture = ARCHITECTURES[theirs.model_type]
     names = tensor_names(architecture, task, theirs.num_hidden_layers)
+    names = {ours: name for ours, name in names.items() if ours in shapes}
     stored_as = {_plain_name(name, architecture.prefix): name for name in tensors}
     # A file keeps only one of two tied tensors, and it may be either.
     for copy, original in architecture.copies.items():
-        if copy in stored_as:
+        if copy in stored_as and copy not in names.values():
             kept = stored_as.setdefault(original, stored_as[copy])
             if not np.array_equal(tensors[kept], tensors[stored_as[copy]]):
                 raise InputError(f"In {source}, {stored_as[copy]} must be tied to {kept}.")

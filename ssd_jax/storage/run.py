@@ -32,7 +32,7 @@ _OF_THE_MODELS_USE = (
 _MAY_CHANGE = (
     *_OF_THE_MODELS_USE,
     *("data.path", "data.tfds", "data.url", "data.toy_documents", "data.cache"),
-    *("data.format", "data.quoting"),
+    *("data.format", "data.quoting", "data.validation_path"),
     *("classifier.model", "classifier.labels"),
     *("model.remat", "train.accumulation", "train.rows_at_once", "train.shard_weights"),
     *("train.steps", "train.log_every", "train.eval_"),
@@ -162,9 +162,9 @@ class RunDirectory:
         if not (steps := self.checkpoints.steps()):
             raise InputError(f"The run in {self.folder} has no checkpoint yet.")
         if which == "best":
-            if not (losses := self.checkpoints.held_out_losses()):
+            if not (merits := self.checkpoints.merits()):
                 raise InputError(f"No checkpoint in {self.folder} has a held-out loss.")
-            which = str(min(losses, key=losses.__getitem__))
+            which = str(max(merits, key=merits.__getitem__))
         if which not in ("latest", *map(str, steps)):
             known = ", ".join(map(str, steps))
             raise InputError(f"{self.folder} has no checkpoint {which}. It has: best, {known}.")

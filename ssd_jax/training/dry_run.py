@@ -10,7 +10,7 @@ import numpy as np
 
 from ssd_jax import parallel
 from ssd_jax.config.sections import Config
-from ssd_jax.data.dataset import Batch
+from ssd_jax.data.rows import Batch
 from ssd_jax.data.tokenizer import from_hub
 from ssd_jax.families.registry import family_of
 from ssd_jax.protocols import Example
@@ -34,7 +34,8 @@ def abstract_step(config: Config, vocab_size: int) -> AbstractStep:
     stepper = Stepper.of(config, vocab_size)
     layout = parallel.DeviceLayout.of(config.train)
     tokens: Any = np.zeros(config.model.max_length, np.int32)
-    row = Batch(Example(tokens, tokens[0], tokens > 0), tokens[0])
+    positions = tokens if config.data.prompt_column else None
+    row = Batch(Example(tokens, tokens[0], tokens > 0, None, positions), tokens[0])
     function = layout.train_step(stepper.compute_gradients, stepper.apply_gradients)
     arguments = layout.abstract(jax.eval_shape(stepper.init, {}), row)
     return AbstractStep(stepper, layout, function, arguments)

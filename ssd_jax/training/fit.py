@@ -11,6 +11,7 @@ from ssd_jax import parallel
 from ssd_jax.config.rules import updated
 from ssd_jax.config.sections import Config, SampleConfig, with_default_next_token_weight
 from ssd_jax.data.dataset import TrainingData
+from ssd_jax.evaluation import references
 from ssd_jax.families.registry import (
     check_training_config,
     family_of,
@@ -19,6 +20,7 @@ from ssd_jax.families.registry import (
 )
 from ssd_jax.nn.weights import Weights, check_shapes
 from ssd_jax.protocols import Model
+from ssd_jax.sampling.classifier_free import check_for_pairs
 from ssd_jax.sampling.pipeline import rehearse
 from ssd_jax.storage.checkpoints import Damaged, Groups
 from ssd_jax.storage.run import RunDirectory
@@ -52,6 +54,8 @@ def train(
     run.require_extensions(values)
     config = check_training_config(values)
     check_callbacks(callbacks)
+    if config.train.best_by != "loss":
+        references.corpus_score(config.train.best_by, ["a"], [["a"]])  # its library may be missing
     keep_compiled_programs()
     with contextlib.ExitStack() as held:
         with parallel.failing_together():
@@ -86,6 +90,7 @@ def check_sample_section(config: Config) -> None:
     """Refuses sampling settings that would otherwise fail only at the first evaluation."""
     with located("In the config's sample section"):
         family_of(config).check_settings(config, config.sample)
+        check_for_pairs(config, config.sample)
 
 
 def _latest_sound(run: RunDirectory) -> _Saved:
@@ -134,6 +139,7 @@ def _with_inherited(config: Config, sample: SampleConfig) -> Config:
         return config
     try:
         family_of(config).check_settings(config, sample)
+        check_for_pairs(config, sample)
     except InputError as error:
         log.warning("The sampling settings of %s are not used: %s", config.model.init_from, error)
         return config
@@ -146,7 +152,12 @@ def _check_all_see_the_same(config: Config, data: TrainingData, step: int) -> No
     values = dataclasses.asdict(config)
     seen = {
         "configs": {name: section for name, section in values.items() if name != "data"},
-        "text": [data.fingerprint, data.held_out_bound, config.data.pack],
+        "text": [
+            data.fingerprint,
+            data.held_out_bound,
+            config.data.pack,
+            config.data.prompt_dropout,
+        ],
         "tokenizers": data.tokenizer.digest,
         "checkpoints": step,
     }

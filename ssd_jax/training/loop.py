@@ -11,8 +11,10 @@ import numpy as np
 
 from ssd_jax import parallel
 from ssd_jax.config.sections import Config
-from ssd_jax.data.dataset import Batch, TrainingData
+from ssd_jax.data.dataset import TrainingData
+from ssd_jax.data.rows import Batch
 from ssd_jax.data.tokenizer import Tokenizer
+from ssd_jax.evaluation import references
 from ssd_jax.families.registry import family_of, open_model
 from ssd_jax.protocols import Model, WeightedSum
 from ssd_jax.sampling.pipeline import assemble, samples_of
@@ -45,6 +47,11 @@ def _means(prefix: str, sums: Mapping[str, WeightedSum]) -> dict[str, float]:
     return {f"{prefix}/{name}": float(x.sum / x.weight) for name, x in sums.items() if x.weight}
 
 
+def _texts(model: Model, prompts: Sequence[str], num_samples: int = 1) -> list[str]:
+    request = check_request(model, prompts, num_samples=num_samples)
+    return [sample.text for sample in samples_of(assemble(model, request))]
+
+
 class Trainer:
     """Runs the steps of one run, and writes its metrics and checkpoints."""
 
@@ -54,8 +61,9 @@ class Trainer:
         self.config, self.run, self.layout = config, run, programs.layout
         self.tokenizer, self.data = data.tokenizer, data.training
         self.take_step, self.score = programs.take_step, programs.held_out_sums
+        self._is_trained = functools.partial(family_of(config).is_trained, config)
         self.saver = Saver(run.checkpoints, config, self.tokenizer)
-        self.held_out = None
+        self.references, self.held_out = data.references, None
         if rows := data.held_out:
             self.held_out = rows.rows(np.arange(min(len(rows), config.train.eval_rows)))
 
@@ -68,8 +76,10 @@ class Trainer:
     ) -> TrainState:
         """Trains from step `first` to the last, or until a callback or a signal stops it."""
         train = self.config.train
+        trained = sum(x.size for name, x in state.weights.items() if self._is_trained(name))
+        frozen = sum(x.size for x in state.weights.values()) - trained
         log.info(
-            f"Training {sum(x.size for x in state.weights.values()):,} weights "
+            f"Training {trained:,} weights{f', beside {frozen:,} frozen ones,' * bool(frozen)} "
             f"on {len(self.data.tokens):,} tokens in {len(self.data):,} rows, "
             f"with a vocabulary of {self.tokenizer.vocab_size:,}, on {parallel.describe()}."
         )
@@ -78,8 +88,8 @@ class Trainer:
 
         def make_rows(step: int, part: slice) -> Batch:
             indices = self.data.draw(train.seed, step - 1, train.batch_size)
-            token_counts[step] = int(self.data.spans(indices)[1].sum())
-            return self.data.rows(indices, part)
+            token_counts[step] = self.data.token_count(indices)
+            return self.data.rows(indices, part, (train.seed, step))
 
         with contextlib.ExitStack() as held:
             signals = held.enter_context(StopRequest())
@@ -121,7 +131,7 @@ class Trainer:
                         reporter.write(row)
                     reports, began = [], paused
                 if saves or stops or exits:
-                    self._save(state, step, scores.get("held_out/loss"))
+                    self._save(state, step, scores)
                 if stops or exits:
                     self.saver.wait()
                     log.info(f"Saved step {step}. The same command goes on from there.")
@@ -154,7 +164,7 @@ class Trainer:
             failure = error
         outcomes = parallel.from_each_process([stops, failure is not None])
         if any(failed for _, failed in outcomes):
-            self._save(state, row["step"], row.get("held_out/loss"))
+            self._save(state, row["step"], row)
             raise failure or InputError("Sampling or a callback failed in another process.")
         return any(stopped for stopped, _ in outcomes)
 
@@ -175,33 +185,42 @@ class Trainer:
         }
 
     def _scores(self, state: TrainState, step: int) -> dict[str, Any]:
-        """The objective's figures on the held-out rows."""
+        """The objective's figures on the held-out rows, and any score against their references."""
         sums = self.score(state.sampling_weights, self.held_out) if self.held_out else {}
         self._check_finite(row := _means("held_out", sums), step)
+        if (name := self.config.train.best_by) != "loss":
+            prompts = list(self.references)[: self.config.train.eval_prompts]
+            answers = _texts(self._model(state, step), prompts)
+            gold = [self.references[prompt] for prompt in prompts]
+            row[f"held_out/{name}"] = references.corpus_score(name, answers, gold)
         return row
+
+    def _model(self, state: TrainState, step: int) -> Model:
+        stored = self._stored_model(state)
+        self._check_finite(stored.weights, step)
+        return open_model(stored, "The run")
 
     def _samples(self, state: TrainState, step: int) -> dict[str, Any]:
         """Draws an evaluation's samples, and logs the family's warnings about the run."""
-
-        @functools.cache
-        def model() -> Model:
-            stored = self._stored_model(state)
-            self._check_finite(stored.weights, step)
-            return open_model(stored, "The run")
-
+        model = functools.cache(functools.partial(self._model, state, step))
         family, count, texts = family_of(self.config), self.config.train.eval_samples, []
-        if count and family.writes_text:
-            request = check_request(model(), num_samples=count)
-            texts = [sample.text for sample in samples_of(assemble(model(), request))]
+        if prompts := list(self.references)[:count]:
+            texts = _texts(model(), prompts)
+        elif count and family.writes_text:
+            texts = _texts(model(), [""], count)
         for warning in family.diagnose(model, texts):
             log.warning("Step %d: %s", step, warning)
+        if prompts:
+            texts = [f"{prompt} → {text}" for prompt, text in zip(prompts, texts, strict=True)]
         return {"samples": texts} if texts else {}
 
-    def _save(self, state: TrainState, step: int, held_out_loss: float | None) -> None:
+    def _save(self, state: TrainState, step: int, scores: Mapping[str, Any]) -> None:
         groups = parallel.to_host(to_groups(state))
         for arrays in groups.values():
             self._check_finite(arrays, step)
-        self.saver.save(step, groups, held_out_loss)
+        best_by = self.config.train.best_by
+        score = None if best_by == "loss" else scores.get(f"held_out/{best_by}")
+        self.saver.save(step, groups, scores.get("held_out/loss"), score)
 
     def _check_finite(self, values: Mapping[str, Any], step: int) -> None:
         if not all_finite(values):

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import logging
+import os
 import time
 from collections.abc import Callable, Iterator
 from typing import Any, Self
@@ -21,6 +22,7 @@ from ssd_jax.utils.progress import progress_bar
 log = logging.getLogger(__name__)
 
 _TERMS = {"train/loss_denoising": "denoising", "train/loss_next_token": "next token"}
+_SCORES = {"held_out/bleu": "BLEU", "held_out/chrf": "chrF", "held_out/rouge_l": "ROUGE-L"}
 
 
 def _forget_after(path: epath.Path, step: int) -> None:
@@ -30,6 +32,12 @@ def _forget_after(path: epath.Path, step: int) -> None:
             lines = path.read_text(encoding="utf-8").split("\n")[:-1]
             kept = [line + "\n" for line in lines if line and json.loads(line)["step"] <= step]
         replace_text(path, "".join(kept))
+
+
+def last_samples(workdir: str | os.PathLike[str]) -> list[str]:
+    path = RunDirectory(workdir).metrics
+    rows = path.read_bytes().splitlines() if path.exists() else []
+    return json.loads(rows[-1]).get("samples", []) if rows else []
 
 
 class _Board:
@@ -117,6 +125,8 @@ class Reporter:
         terms = [f"{title} {row[name]:.3f}" for name, title in _TERMS.items() if name in row]
         loss = f"{row['loss']:.3f}" + (f" ({', '.join(terms)})" if len(terms) > 1 else "")
         held_out = f"  held-out {row['held_out/loss']:.3f}" if "held_out/loss" in row else ""
+        for name, title in _SCORES.items():
+            held_out += f"  {title} {row[name]:.1f}" if name in row else ""
         minutes, seconds = divmod(round((self._last_step - step) / row["steps_per_second"]), 60)
         log.info(
             f"step {step}/{self._last_step}  loss {loss}{held_out}  "

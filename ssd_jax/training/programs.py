@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import jax
 
 from ssd_jax.config.sections import Config, TrainConfig
-from ssd_jax.data.dataset import Batch
+from ssd_jax.data.rows import Batch
 from ssd_jax.families.registry import names_extensions, network_sections
 from ssd_jax.nn.weights import Weights
 from ssd_jax.parallel import DeviceLayout

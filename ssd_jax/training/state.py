@@ -14,12 +14,12 @@ from ssd_jax.storage.checkpoints import Groups
 class TrainState(NamedTuple):
     step: Int[Array, ""]
     weights: Weights
-    averaged: Weights  # the EMA of the weights; empty when that is off
+    averaged: Weights  # the EMA of the weights that are trained; empty when that is off
     optimizer: optax.OptState
 
     @property
     def sampling_weights(self) -> Weights:
-        return self.averaged or self.weights
+        return self.weights | self.averaged
 
 
 def _named(tree: Any) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from flax import nnx
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from ssd_jax.config.sections import Config
-from ssd_jax.data.dataset import Batch
+from ssd_jax.data.rows import Batch
 from ssd_jax.families.registry import family_of
 from ssd_jax.nn.weights import Weights, weights_of, with_weights
 from ssd_jax.protocols import Objective, WeightedSum
@@ -67,6 +67,7 @@ class Stepper:
         self.build, self.objective, self.ema = build, objective, config.optimizer.ema
         self.template = nnx.eval_shape(lambda: build(nnx.Rngs(0)))
         self.optimizer = build_optimizer(config.optimizer, config.train.steps)
+        self.is_trained = functools.partial(family_of(config).is_trained, config)
         keys = jax.random.split(jax.random.key(config.train.seed), 3)
         self.init_key, self.train_key, self.held_out_key = keys
 
@@ -80,20 +81,24 @@ class Stepper:
     def init(self, pretrained: Weights) -> TrainState:
         """The state at step 0: random weights, except for those in `pretrained`."""
         weights = weights_of(self.build(nnx.Rngs(self.init_key))) | pretrained
-        averaged = jax.tree.map(jnp.copy, weights) if self.ema else {}
-        return TrainState(jnp.int32(0), weights, averaged, self.optimizer.init(weights))
+        trained = self._trained(weights)
+        averaged = jax.tree.map(jnp.copy, trained) if self.ema else {}
+        return TrainState(jnp.int32(0), weights, averaged, self.optimizer.init(trained))
+
+    def _trained(self, weights: Weights) -> Weights:
+        return {name: x for name, x in weights.items() if self.is_trained(name)}
 
     def compute_gradients(self, state: TrainState, microbatches: Batch) -> Gradients:
         """The gradient of the loss's sum, so that it adds over microbatches and devices."""
         key = jax.random.fold_in(self.train_key, state.step)
 
         def loss_sum(weights: Weights, batch: Batch) -> tuple[Array, dict[str, WeightedSum]]:
-            network = with_weights(self.template, weights)
+            network = with_weights(self.template, state.weights | weights)
             sums = batch_sums(self.objective, network, batch, key, training=True)
             return sums["loss"].sum, sums
 
         def gradients(batch: Batch) -> Gradients:
-            of_sum, sums = jax.grad(loss_sum, has_aux=True)(state.weights, batch)
+            of_sum, sums = jax.grad(loss_sum, has_aux=True)(self._trained(state.weights), batch)
             return Gradients(sums.pop("loss"), of_sum, sums)
 
         return _sum_over_microbatches(gradients, microbatches)
@@ -106,15 +111,16 @@ class Stepper:
         share = 1 / summed.loss.weight
         gradients = jax.tree.map(lambda x: x * share, summed.of_sum)
         squares = sum(jnp.vdot(x, x, precision="highest") for x in summed.of_sum.values())
-        updates, optimizer = self.optimizer.update(gradients, state.optimizer, state.weights)
-        weights: Any = optax.apply_updates(state.weights, updates)
+        before = self._trained(state.weights)
+        updates, optimizer = self.optimizer.update(gradients, state.optimizer, before)
+        weights: Any = optax.apply_updates(before, updates)
         averaged: Any = {}
         if self.ema:
             # A short memory at first, or the random start would linger in the average.
             decay = jnp.minimum(self.ema, (1 + state.step) / (10 + state.step))
             averaged = optax.incremental_update(weights, state.averaged, 1 - decay)
         report = StepReport(summed.loss.sum * share, jnp.sqrt(squares) * share, summed.figures)
-        return TrainState(state.step + 1, weights, averaged, optimizer), report
+        return TrainState(state.step + 1, state.weights | weights, averaged, optimizer), report
 
     def held_out_sums(self, weights: Weights, microbatches: Batch) -> dict[str, WeightedSum]:
         """Sums the objective's figures with fixed noise, so that evaluations are comparable."""

@@ -17,8 +17,8 @@ class AutoregressiveFamily(TextFamily):
     """A left-to-right Transformer, such as GPT-2."""
 
     name = "autoregressive"
-    unused_fields = ()
-    pretrained_task = "causal LM"
+    unused_fields = ("model.adapt_context", "model.output_head")
+    pretrained_tasks = ("causal LM",)
 
     def check_settings(self, config: Config, settings: SampleConfig) -> None:
         if settings.projection == "multi_hot":

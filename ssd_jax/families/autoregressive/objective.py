@@ -11,6 +11,8 @@ from ssd_jax.protocols import Example, LossInputs, WeightedSum
 
 
 class NextTokenObjective:
+    keeps_pairs_apart = True
+
     def __init__(self, config: Config) -> None:
         self.custom_loss = custom_loss(config)
 
@@ -18,8 +20,9 @@ class NextTokenObjective:
         self, network: CausalLM, example: Example, key: PRNGKeyArray, training: bool
     ) -> dict[str, WeightedSum]:
         tokens, length, loss_mask = example.tokens, example.length, example.loss_mask
-        hidden, _ = network.encode_causally(tokens[:-1], key if training else None)
-        table, dtype = network.word_table[...], network.config.dtype
+        packed = () if example.positions is None else (example.positions[:-1],)
+        hidden, _ = network.encode_causally(tokens[:-1], key if training else None, *packed)
+        table, dtype = network.output_rows, network.config.dtype
         losses = cross_entropy(hidden, table, jnp.zeros(len(table)), tokens[1:], dtype)
         if self.custom_loss:
             time = jnp.zeros_like(losses)

@@ -3,10 +3,12 @@
 import itertools
 import logging
 
+from ssd_jax.data.pairs import prompt_context
 from ssd_jax.data.targets import Target
 from ssd_jax.data.words import join_words, spaces_after
 from ssd_jax.families.embedding.layout import SequenceLayout
-from ssd_jax.families.embedding.sampler import AFTER_A_SPACE
+from ssd_jax.families.embedding.sampler import AFTER_A_SPACE, ANYTHING
+from ssd_jax.families.text_codec import warn_of_prompts
 from ssd_jax.protocols import Continuation, GenerationRequest, Model, Sample
 from ssd_jax.utils.errors import InputError, located
 
@@ -77,3 +79,35 @@ class SequenceCodec:
                 f"Given words outside the model's vocabulary: {shown} ({len(unknown):,} in all). "
                 "They are kept as they are, and the model sees each as <unk>."
             )
+
+
+class SequenceResponseCodec:
+    """For a model of pairs. As in training, a prompt that doesn't fit keeps half of the window."""
+
+    stop_token: int | None = None
+    next_document: list[int] | None = None
+
+    def __init__(self, model: Model, request: GenerationRequest) -> None:
+        self._tokenizer, self._request = model.tokenizer, request
+        self.longest_context = self.max_new_tokens = window = model.config.model.max_length
+        whole = [prompt_context(model.tokenizer, prompt) for prompt in request.prompts]
+        self._cuts = [len(x) - window // 2 if len(x) > window - 2 else 0 for x in whole]
+        self._contexts = [x[:1] + x[1 + cut :] for x, cut in zip(whole, self._cuts, strict=True)]
+        warn_of_prompts(whole, window - 2, model.tokenizer.unknown_id)
+
+    def context(self, continuation: Continuation) -> list[int]:
+        prompt = self._contexts[continuation.prompt]
+        return prompt + [ANYTHING] * (self.longest_context - len(prompt))
+
+    def text_before(self, prompt: int) -> str:
+        return ""
+
+    def decode(self, continuation: Continuation) -> Sample:
+        tokenizer, index = self._tokenizer, continuation.prompt
+        marks = tokenizer.start_id, tokenizer.end_id, tokenizer.vocab_size
+        after = continuation.tokens[len(self._contexts[index]) :]
+        whole = list(itertools.takewhile(lambda token: token not in marks, after))
+        words = tokenizer.words(tokens := whole[: self._request.settings.max_new_tokens])
+        own = len(tokens) == len(whole) < len(after), self._cuts[index], continuation.calls
+        prompt = self._request.prompts[index]
+        return Sample(prompt, join_words(words), tokens, *own, words=words, is_response=True)

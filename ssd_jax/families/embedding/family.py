@@ -12,7 +12,7 @@ from ssd_jax.data.targets import parse_target
 from ssd_jax.families.base import BaseFamily, warn_of_idle
 from ssd_jax.families.embedding import health, schedule
 from ssd_jax.families.embedding.bound import VariationalBound
-from ssd_jax.families.embedding.codec import SequenceCodec
+from ssd_jax.families.embedding.codec import SequenceCodec, SequenceResponseCodec
 from ssd_jax.families.embedding.control import classifier
 from ssd_jax.families.embedding.control.guidance import LatentGuidance
 from ssd_jax.families.embedding.network import Denoiser
@@ -51,10 +51,11 @@ class EmbeddingFamily(BaseFamily):
     sections = ("embedding",)
     sample_settings = (
         *("max_new_tokens", "steps", "placement", "transition", "eta", "clamp", "allow_unknown"),
+        "cfg_scale",
         *_OF_CONTROL,
         *_OF_GAPS,
     )
-    unused_fields = ()
+    unused_fields = ("model.tied_output", "model.output_head")
     cuts_documents = True
 
     def check_config(self, config: Config) -> None:
@@ -63,6 +64,7 @@ class EmbeddingFamily(BaseFamily):
         refuse_conflicts(
             {
                 "Diffusion-LM takes one document to a row. Set data.pack=false.": config.data.pack,
+                "Diffusion-LM takes no model.adapter_rank.": config.model.adapter_rank,
                 "Diffusion-LM needs model.max_length of 3 or more: a start, a word and an end.": (
                     config.model.max_length < 3
                 ),
@@ -119,6 +121,9 @@ class EmbeddingFamily(BaseFamily):
                 "A Diffusion-LM takes a template, or targets such as food=Japanese or length=20.": (
                     require or ban or length
                 ),
+                "A Diffusion-LM of pairs takes prompts, and no target or template.": (
+                    has_targets and model.responds
+                ),
                 "Give a template or targets. A target can have one, as infill=...": (
                     targets and template is not None
                 ),
@@ -146,10 +151,10 @@ class EmbeddingFamily(BaseFamily):
         return dataclasses.replace(request, prompts=prompts, targets=targets, guides=guides)
 
     def sampler(self, model: Model, settings: SampleConfig) -> Sampler:
-        return EmbeddingSampler.create(model.network, model.tokenizer, settings)
+        return EmbeddingSampler.create(model.network, model.tokenizer, settings, model.responds)
 
     def codec(self, model: Model, request: GenerationRequest, sampler: AnySampler) -> Codec:
-        return SequenceCodec(model, request)
+        return (SequenceResponseCodec if model.responds else SequenceCodec)(model, request)
 
     def guidance(
         self, model: Model, request: GenerationRequest, sampler: AnySampler
@@ -169,6 +174,10 @@ class EmbeddingFamily(BaseFamily):
         )
 
     def likelihood_bound(self, model: Model) -> LikelihoodBound:
+        if model.responds:
+            raise InputError(
+                "A Diffusion-LM that was trained on pairs has no variational bound here."
+            )
         return VariationalBound(model.network)
 
     def describe(self, config: Config) -> CardText:

@@ -49,10 +49,20 @@ class EmbeddingObjective:
         embedded = network.embeddings.table[words]
         t, x_0, noise, x_t = draw(config, embedded, noise_key)
 
-        feedback = jnp.zeros_like(x_t)
+        def with_prompt(x: Float[Array, "length size"]) -> Float[Array, "length size"]:
+            """A prompt gets no noise, as in DiffuSeq (Gong et al. 2023)."""
+            return (
+                x
+                if example.positions is None
+                else jnp.where(example.loss_mask[:, None], x, embedded)
+            )
+
+        x_t, feedback = with_prompt(x_t), jnp.zeros_like(x_t)
         if config.self_conditioning:
             frozen, unfed = jax.lax.stop_gradient((network, x_t))
-            feedback = jax.random.bernoulli(feedback_key) * frozen(unfed, t, feedback).x_0
+            feedback = jax.random.bernoulli(feedback_key) * jax.lax.stop_gradient(
+                with_prompt(frozen(unfed, t, feedback).x_0)
+            )
         predicted = network(x_t, t, feedback, dropout_key if training else None)
 
         error = predicted.x_0 - x_0 if predicted.noise is None else predicted.noise - noise

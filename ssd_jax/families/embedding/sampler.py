@@ -66,13 +66,17 @@ class EmbeddingSampler(BaseSampler):
     levels: Int[ArrayLike, " steps"]
     table: StepTable
     joins: Bool[ArrayLike, " vocab"]
+    cfg_scale: Float[Array, ""] | None  # None at 1, which needs no second call
+    responds: bool = struct.field(pytree_node=False)
     custom_transition: Transition | None = struct.field(pytree_node=False)
     clamp: bool = struct.field(pytree_node=False)
     marks: tuple[int, ...] = struct.field(pytree_node=False)  # the start and end ids
     banned: tuple[int | None, ...] = struct.field(pytree_node=False)  # unless they are known
 
     @classmethod
-    def create(cls, network: Denoiser, tokenizer: Tokenizer, settings: SampleConfig) -> Self:
+    def create(
+        cls, network: Denoiser, tokenizer: Tokenizer, settings: SampleConfig, responds: bool = False
+    ) -> Self:
         levels = schedule.respaced(network.config, settings.steps, settings.placement)
         at_t = schedule.alpha_bars(network.config)[levels]
         at = at_t, np.append(at_t[1:], 1.0)
@@ -86,6 +90,8 @@ class EmbeddingSampler(BaseSampler):
             levels=levels,
             table=StepTable(*table),
             joins=np.append(~tokenizer.follows_a_space, False),  # the last is padding
+            cfg_scale=None if settings.cfg_scale == 1 else jnp.float32(settings.cfg_scale),
+            responds=responds,
             custom_transition=custom_transition(settings.transition),
             clamp=settings.clamp,
             marks=(tokenizer.start_id, tokenizer.end_id),
@@ -139,13 +145,43 @@ class EmbeddingSampler(BaseSampler):
         is_out = np.isin(ids, np.array(self.banned)) | ((known == SOME_WORD)[:, None] & is_mark)
         is_out |= (known == AFTER_A_SPACE)[:, None] & jnp.asarray(self.joins)[None]
         offsets = jnp.where(is_out, -1e30, 0.0)
-        x_0, logits, _ = self.network(x_t, t, feedback, offsets=offsets)
+        if self.responds:
+            x_0, logits = self._respond(x_t, feedback, known, t, offsets)
+        else:
+            x_0, logits, _ = self.network(x_t, t, feedback, offsets=offsets)
         is_sound, tokens = jnp.isfinite(x_0.sum(axis=1)), logits.argmax(axis=1)
         if self.clamp:
             tokens = (embeddings.nearness(x_0) + offsets).argmax(axis=1)
         tokens = jnp.where(known >= 0, known, tokens)
         x_0 = jnp.where(((known >= 0) | self.clamp)[:, None], embeddings.table[tokens], x_0)
         return jnp.where(is_sound[:, None], x_0, jnp.nan), jnp.where(is_sound, tokens, NOT_FINITE)
+
+    def _respond(
+        self,
+        x_t: Float[Array, "length size"],
+        feedback: Float[Array, "length size"],
+        known: Int[Array, " length"],
+        t: Int[Array, ""],
+        offsets: Float[Array, "length rows"],
+    ) -> tuple[Float[Array, "length size"], Float[Array, "length rows"]]:
+        """x_0 and its logits, given a clean prompt, and with any classifier-free guidance."""
+        network, table, in_prompt = (
+            self.network,
+            self.network.embeddings.table,
+            (known >= 0)[:, None],
+        )
+
+        def predict(prompt: Float[Array, "length size"]) -> tuple[Array, ...]:
+            fed = jnp.where(in_prompt & feedback.any(), prompt, feedback)
+            return network(jnp.where(in_prompt, prompt, x_t), t, fed)[:2]
+
+        x_0, logits = prompted = predict(table[known])
+        if (scale := self.cfg_scale) is not None:
+            free = predict(table[jnp.full_like(known, self.marks[0])])
+            x_0, logits = (b + scale * (a - b) for a, b in zip(prompted, free, strict=True))
+        if network.config.prediction == "words":
+            x_0 = jax.nn.softmax(logits + offsets) @ table
+        return x_0, logits + offsets
 
     def _noise(self, keys: Key[Array, " batch"]) -> Latents:
         shape = self.block_size, self.network.config.size

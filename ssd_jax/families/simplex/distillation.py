@@ -20,20 +20,21 @@ def draft_loss(
     scored: Bool[Array, " window"],
     clean: Float[Array, "context width"],
     block: Float[Array, "block width"],
+    first: Int[Array, ""],
     start: Int[Array, ""],
     key: PRNGKeyArray,
 ) -> WeightedSum:
     """The drafter's distance from the head, on drafts that follow the row's own tokens.
 
     The distance is the total variation, which rejections follow, plus some KL divergence.
-    `clean` has the row's causal states, and `block` those of pure noise after `tokens[:start]`.
+    `clean` has the row's causal states, `block` those of pure noise after `tokens[first:start]`.
     """
     frozen, clean, block = jax.lax.stop_gradient((network, clean, block))
     reached = _SURVIVAL ** np.arange(TRAINED_LENGTH, dtype=np.float32)
 
     def of_draft(lag: Int[Array, ""]) -> WeightedSum:
         places = start + lag + 1 + jnp.arange(TRAINED_LENGTH)
-        earlier = jnp.maximum(places[:, None] + jnp.arange(-TOKENS_SEEN, 0)[None, :], 0)
+        earlier = jnp.maximum(places[:, None] + jnp.arange(-TOKENS_SEEN, 0)[None, :], first)
         plan = network.drafter.plan(block, clean[start + lag - 1], lag, TRAINED_LENGTH)
         drafted = frozen.logits(network.drafter(*plan, frozen.word_table[tokens[earlier]]))
         head = frozen.logits(clean[places - 1])

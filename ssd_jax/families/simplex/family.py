@@ -57,7 +57,8 @@ class SimplexFamily(TextFamily):
     sections = ("diffusion",)
     sample_settings = (*TextFamily.sample_settings, *_OF_DIFFUSION, *_HEAD_MODES, "draft_length")
     unused_fields = ()
-    pretrained_task = "masked LM"
+    pretrained_tasks = ("masked LM", "causal LM")
+    other_bases = ("autoregressive",)
 
     def check_config(self, config: Config) -> None:
         diffusion = config.diffusion
@@ -126,6 +127,9 @@ class SimplexFamily(TextFamily):
     def network(self, config: Config, vocab_size: int, rngs: nnx.Rngs) -> nnx.Module:
         return Denoiser(config, vocab_size, rngs)
 
+    def is_trained(self, config: Config, name: str) -> bool:
+        return super().is_trained(config, name) or name.startswith(("time_", "drafter."))
+
     def objective(self, config: Config, vocab_size: int) -> Objective:
         return SimplexObjective(config, vocab_size)
 
@@ -136,13 +140,20 @@ class SimplexFamily(TextFamily):
         return start
 
     def adapt_weights(self, config: Config, theirs: Config, weights: Weights) -> Weights:
-        if (scale := theirs.diffusion.simplex_scale) != config.diffusion.simplex_scale:
+        scale, is_causal = theirs.diffusion.simplex_scale, theirs.model.family in self.other_bases
+        if config.model.adapter_rank and not (is_causal or theirs.model.adapter_rank):
+            raise InputError(
+                f"Adapters are for a causal model, and {config.model.init_from} isn't one. "
+                "Set model.adapter_rank=0."
+            )
+        if scale != config.diffusion.simplex_scale and not is_causal:
             raise InputError(
                 f"To start from {config.model.init_from}, set diffusion.simplex_scale={scale}."
             )
-        weights = {"simplex_table": weights["word_table"]} | weights  # a masked LM has none
+        if not config.model.adapter_rank:
+            weights = {"simplex_table": weights["word_table"]} | weights  # only an SSD-LM has one
         if not config.diffusion.self_conditioning:
-            weights.pop("feedback_table", None)
+            weights = {name: x for name, x in weights.items() if not name.startswith("feedback_")}
         if not config.diffusion.next_token_weight:
             weights = {name: x for name, x in weights.items() if not name.startswith("drafter.")}
         return weights

@@ -5,14 +5,15 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jaxtyping import Array, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from ssd_jax.config.sections import Config
 from ssd_jax.families.simplex.drafter import Drafter
 from ssd_jax.families.simplex.sparse import SparseProbs, is_sparse, likeliest
 from ssd_jax.nn import masks
+from ssd_jax.nn.adapters import Adapter
 from ssd_jax.nn.attention import Cache, write_cache
-from ssd_jax.nn.heads import MaskedLMHead
+from ssd_jax.nn.heads import MaskedLMHead, OutputHead
 from ssd_jax.nn.layers import project, table
 from ssd_jax.nn.transformer import Transformer
 
@@ -25,48 +26,84 @@ class Denoiser(nnx.Module):
         self.model, self.diffusion, self.vocab_size = config.model, config.diffusion, vocab_size
         self.is_sparse = is_sparse(config.diffusion.noise, vocab_size)
         self.word_table = table(config.model, vocab_size, rngs)
-        self.simplex_table = nnx.Param(self.word_table[...].copy())
-        if config.diffusion.self_conditioning:
-            self.feedback_table = nnx.Param(jnp.zeros_like(self.word_table[...]))
+        if config.model.adapter_rank:  # two more tables would be most of the weights to train
+            width = config.model.width
+            self.simplex_adapter = Adapter(config.model, width, width, rngs)
+            if config.diffusion.self_conditioning:
+                self.feedback_adapter = Adapter(config.model, width, width, rngs)
+        else:
+            self.simplex_table = nnx.Param(self.word_table[...].copy())
+            if config.diffusion.self_conditioning:
+                self.feedback_table = nnx.Param(jnp.zeros_like(self.word_table[...]))
         bound = config.diffusion.time_init
         self.time_slope, self.time_bias = (
             nnx.Param(rngs.params.uniform((config.model.width,), minval=-bound, maxval=bound))
             for _ in range(2)
         )
         self.transformer = Transformer(config.model, rngs)
-        self.head = MaskedLMHead(config.model, vocab_size, rngs)
+        is_plain = config.model.output_head == "linear"
+        self.head = (
+            OutputHead(config.model, vocab_size)
+            if is_plain
+            else MaskedLMHead(config.model, vocab_size, rngs)
+        )
+        if not config.model.tied_output:
+            self.output_table = table(config.model, vocab_size, rngs)
         if config.diffusion.next_token_weight:
             self.drafter = Drafter(config.model, rngs)
 
+    @property
+    def output_rows(self) -> Float[Array, "vocab width"]:
+        return (self.word_table if self.model.tied_output else self.output_table)[...]
+
+    def adapted(self, clean: int, noisy: int) -> Bool[Array, " length"]:
+        """Where adapters act, in a pass over so many clean tokens and then so many noisy ones."""
+        return (jnp.arange(clean + noisy) >= clean) | self.model.adapt_context
+
     def encode_causally(
-        self, tokens: Int[Array, " length"], dropout_key: PRNGKeyArray | None = None
+        self,
+        tokens: Int[Array, " length"],
+        dropout_key: PRNGKeyArray | None = None,
+        positions: Int[Array, " length"] | None = None,
     ) -> tuple[Float[Array, "length width"], Cache]:
         """Encodes clean tokens. With a next-token head, a state's `logits` are the next token's."""
-        positions, mask = jnp.arange(len(tokens)), masks.causal(len(tokens))
-        return self.transformer(self.word_table[tokens], positions, mask, None, dropout_key)
+        positions, mask = masks.causal_layout(len(tokens), positions)
+        x, adapted = self.word_table[tokens], self.model.adapt_context
+        return self.transformer(x, positions, mask, None, dropout_key, adapted=adapted)
 
     def prefill(
-        self, context: Int[Array, " capacity"], dropout_key: PRNGKeyArray | None = None
+        self,
+        context: Int[Array, " capacity"],
+        dropout_key: PRNGKeyArray | None = None,
+        positions: Int[Array, " capacity"] | None = None,
     ) -> Cache | None:
         """Returns the context's keys and values, or None if they depend on the block."""
         if self.diffusion.context == "bidirectional":
             return None
-        return self.encode_causally(context, dropout_key)[1]
+        return self.encode_causally(context, dropout_key, positions)[1]
 
     def extend(self, cache: Cache, tokens: Int[Array, " block"], start: Int[Array, ""]) -> Cache:
         """Adds clean tokens to a cache that holds `start` of them."""
         size, capacity = len(tokens), cache[0].keys.shape[1]
         mask = jnp.hstack([masks.prefixes(jnp.full(size, start), capacity), masks.causal(size)])
-        _, new = self.transformer(self.word_table[tokens], start + jnp.arange(size), mask, cache)
+        x, adapted = self.word_table[tokens], self.model.adapt_context
+        _, new = self.transformer(x, start + jnp.arange(size), mask, cache, adapted=adapted)
         return write_cache(cache, new, start)
+
+    @property
+    def _simplex_rows(self) -> Float[Array, "vocab width"]:
+        return (self.word_table if self.model.adapter_rank else self.simplex_table)[...]
+
+    def _with_adapter(self, x: Float[Array, "*lead width"]) -> Float[Array, "*lead width"]:
+        return x + self.simplex_adapter(x) if self.model.adapter_rank else x
 
     def mean_row(self) -> Float[Array, " width"]:
         """The mean row of the simplex table, which embeds the uniform distribution."""
-        return self.simplex_table[...].mean(axis=0, dtype=jnp.float32)
+        return self._simplex_rows.mean(axis=0, dtype=jnp.float32)
 
     def pure_noise(self) -> Float[Array, " width"]:
         """The mean embedding of x_T, from which every draft starts."""
-        return self.mean_row() + self.time_slope[...] + self.time_bias[...]
+        return self._with_adapter(self.mean_row()) + self.time_slope[...] + self.time_bias[...]
 
     def __call__(
         self,
@@ -75,15 +112,20 @@ class Denoiser(nnx.Module):
         starts: Int[Array, " blocks"],
         embedded: Float[Array, "blocks block width"],
         dropout_key: PRNGKeyArray | None = None,
+        packed: Int[Array, " window"] | None = None,
     ) -> Float[Array, "blocks block width"]:
         """Returns each block's hidden states, given the tokens `context[:start]` before it.
 
-        With a bidirectional context, there must be only one block.
+        With a bidirectional context, there must be only one block. `packed` has the positions of
+        a row of pairs, in which a block sees only its own pair.
         """
         block_size, capacity = embedded.shape[1], len(context)
         x = embedded.reshape(-1, self.model.width)
-        positions = (starts[:, None] + jnp.arange(block_size)[None, :]).ravel()
+        own_starts = starts if packed is None else packed[starts]
+        positions = (own_starts[:, None] + jnp.arange(block_size)[None, :]).ravel()
         mask = masks.blocks_after_context(starts, block_size, capacity)
+        if packed is not None:
+            mask &= ~masks.prefixes(jnp.repeat(starts - own_starts, block_size), mask.shape[1])
         noisy_count = len(x)
 
         if cache is None:
@@ -92,11 +134,12 @@ class Denoiser(nnx.Module):
             else:
                 context_mask = jnp.tile(mask[:1], (capacity, 1))
             x = jnp.vstack([self.word_table[context], x])
-            positions = jnp.hstack([jnp.arange(capacity), positions])
+            of_context = jnp.arange(capacity) if packed is None else packed[:capacity]
+            positions = jnp.hstack([of_context, positions])
             mask = jnp.vstack([context_mask, mask])
 
-        wanted = slice(-noisy_count, None)
-        hidden, _ = self.transformer(x, positions, mask, cache, dropout_key, wanted)
+        wanted, adapted = slice(-noisy_count, None), self.adapted(len(x) - noisy_count, noisy_count)
+        hidden, _ = self.transformer(x, positions, mask, cache, dropout_key, wanted, adapted)
         return hidden.reshape(embedded.shape)
 
     def embed(
@@ -104,9 +147,10 @@ class Denoiser(nnx.Module):
     ) -> Float[Array, "blocks block width"]:
         """Embeds x_t and the time. `SparseProbs` need `mean_row()`, which a loop computes once."""
         if isinstance(noisy, SparseProbs):
-            x = noisy.embed(self.simplex_table[...], mean_row)
+            x = noisy.embed(self._simplex_rows, mean_row)
         else:
-            x = project(jax.nn.softmax(noisy), self.simplex_table[...], self.model.dtype)
+            x = project(jax.nn.softmax(noisy), self._simplex_rows, self.model.dtype)
+        x = self._with_adapter(x)
         return x + time[:, None, None] * self.time_slope[None, None] + self.time_bias[None, None]
 
     def feedback(self, logits: Float[Array, "*lead vocab"]) -> Feedback:
@@ -115,17 +159,20 @@ class Denoiser(nnx.Module):
 
     def embed_feedback(self, feedback: Feedback) -> Float[Array, "*lead width"]:
         """Embeds the self-conditioning input, to add to `embed`'s result. Zeros mean none."""
+        rows = (self.word_table if self.model.adapter_rank else self.feedback_table)[...]
         if isinstance(feedback, SparseProbs):
-            return feedback.embed(self.feedback_table[...])
-        return project(feedback, self.feedback_table[...], self.model.dtype)
+            x = feedback.embed(rows)
+        else:
+            x = project(feedback, rows, self.model.dtype)
+        return self.feedback_adapter(x) if self.model.adapter_rank else x
 
     def logits(self, hidden: Float[Array, "*lead width"]) -> Float[Array, "*lead vocab"]:
-        flat = self.head(hidden.reshape(-1, self.model.width), self.word_table[...])
+        flat = self.head(hidden.reshape(-1, self.model.width), self.output_rows)
         return flat.reshape(*hidden.shape[:-1], -1)
 
     def logits_among(self, tokens: Int[Array, " n"] | slice) -> Callable[[Array], Array]:
         """Returns a function from one hidden state to the logits of `tokens` alone."""
-        rows, bias = self.word_table[tokens], self.head.bias[tokens]
+        rows, bias = self.output_rows[tokens], self.head.offsets[tokens]
 
         def logits(hidden: Float[Array, " width"]) -> Float[Array, " n"]:
             # With the rows on the right, XLA would transpose them at every call of a loop.
@@ -137,4 +184,4 @@ class Denoiser(nnx.Module):
         self, hidden: Float[Array, "*lead width"], targets: Int[Array, "*lead"]
     ) -> Float[Array, "*lead"]:
         flat = hidden.reshape(-1, self.model.width)
-        return self.head.losses(flat, self.word_table[...], targets.ravel()).reshape(targets.shape)
+        return self.head.losses(flat, self.output_rows, targets.ravel()).reshape(targets.shape)

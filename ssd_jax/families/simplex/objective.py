@@ -39,12 +39,15 @@ class States(NamedTuple):
 
 
 class SimplexObjective:
+    keeps_pairs_apart = True
+
     def __init__(self, config: Config, vocab_size: int) -> None:
         self.diffusion = diffusion = config.diffusion
         self.vocab_size, self.custom_loss = vocab_size, custom_loss(config)
         self.levels = schedule.levels(
             diffusion.timesteps, diffusion.placement, vocab_size, schedule.schedule_of(diffusion)
         )
+        self.is_head_frozen = bool(config.model.adapter_rank) and not config.model.adapt_context
         self.longest_context = config.model.max_length - self.diffusion.block_size
         blocks_in_row = -(-self.longest_context // self.diffusion.block_size)
         self.blocks = blocks_in_row if self.diffusion.all_blocks else 1
@@ -52,42 +55,48 @@ class SimplexObjective:
     def loss(
         self, network: Denoiser, example: Example, key: PRNGKeyArray, training: bool
     ) -> dict[str, WeightedSum]:
-        tokens, length = example.tokens, example.length
+        tokens, length, packed = example.tokens, example.length, example.positions
         noise_key, dropout_key = jax.random.split(key)
-        possible_starts = jnp.clip(length - 1, 0, self.longest_context)
-        blocks = self.draw_blocks(tokens, possible_starts, noise_key)
+        scored = (jnp.arange(len(tokens)) < length) & example.loss_mask
+        if packed is None:
+            possible_starts, text_length = jnp.clip(length - 1, 0, self.longest_context), length - 1
+            blocks = self.draw_blocks(tokens, possible_starts, noise_key)
+            in_blocks = example.loss_mask[self._positions(blocks.starts)]
+        else:
+            can_start = scored & (packed <= self.longest_context)
+            possible_starts, text_length = can_start.sum(), scored.sum()
+            blocks = self._draw_in_responses(tokens, packed, can_start, noise_key)
+            in_blocks = jnp.ones(blocks.targets.shape, bool)
         hidden, clean, pure = self.predict(
-            network, tokens, blocks, dropout_key if training else None
+            network, tokens, blocks, dropout_key if training else None, packed
         )
         # Short and long rows give equally many blocks. This makes each start count the same.
-        weight = jnp.full(self.blocks, possible_starts / self.longest_context)
-        totals = self._denoising_losses(network, hidden, blocks, example.loss_mask, weight)
+        weight = jnp.full(len(hidden), possible_starts / self.longest_context)
+        totals = self._denoising_losses(network, hidden, blocks, in_blocks, weight)
         if clean is None or pure is None:
             return totals
 
-        scored = (jnp.arange(len(tokens)) < length) & example.loss_mask
-        losses = jnp.where(scored[1:], network.losses(clean, tokens[1:]), 0)
-        next_token = WeightedSum(losses.sum(), scored[1:].sum(dtype=jnp.float32))
-        draft_key = jax.random.fold_in(key, 2)
-        draft = draft_loss(network, tokens, scored, clean, pure, blocks.starts[-1], draft_key)
-        # The row's mean next-token loss counts as much as its mean denoising loss.
-        scale = self.diffusion.next_token_weight * weight.sum() / jnp.maximum(length - 1, 1)
+        start, draft_key = blocks.starts[-1], jax.random.fold_in(key, 2)
+        first = jnp.int32(0) if packed is None else start - packed[start]
+        own = scored if packed is None else scored & (jnp.arange(len(packed)) - packed == first)
+        draft = draft_loss(network, tokens, own, clean, pure, first, start, draft_key)
         # The drafter's loss says nothing of the text's quality, so it adds only its gradient.
-        of_drafter = _DRAFT_WEIGHT * (draft.sum - jax.lax.stop_gradient(draft.sum))
-        added = scale * next_token.sum + of_drafter
-        return totals | {
-            "loss": WeightedSum(totals["loss"].sum + added, totals["loss"].weight),
-            "loss_denoising": totals["loss"],
-            "loss_next_token": next_token,
-            "loss_draft": draft,
-        }
+        added = _DRAFT_WEIGHT * (draft.sum - jax.lax.stop_gradient(draft.sum))
+        totals |= {"loss_denoising": totals["loss"], "loss_draft": draft}
+        if not (self.is_head_frozen and training):  # a frozen head's loss is only reported
+            losses = jnp.where(scored[1:], network.losses(clean, tokens[1:]), 0)
+            totals["loss_next_token"] = WeightedSum(losses.sum(), scored[1:].sum(dtype=jnp.float32))
+            # The row's mean next-token loss counts as much as its mean denoising loss.
+            scale = self.diffusion.next_token_weight * weight.sum() / jnp.maximum(text_length, 1)
+            added += 0 if self.is_head_frozen else scale * losses.sum()
+        return totals | {"loss": WeightedSum(totals["loss"].sum + added, totals["loss"].weight)}
 
     def _denoising_losses(
         self,
         network: Denoiser,
         hidden: Float[Array, "blocks block width"],
         blocks: NoisedBlocks,
-        loss_mask: Bool[Array, " window"],
+        scored: Bool[Array, "blocks block"],
         weight: Float[Array, " blocks"],
     ) -> dict[str, WeightedSum]:
         losses = network.losses(hidden, blocks.targets)
@@ -96,7 +105,6 @@ class SimplexObjective:
             inputs = losses, network.logits(hidden), blocks.targets, time
             flat = LossInputs(*(jax.lax.collapse(each, 0, 2) for each in inputs))
             losses = self.custom_loss(flat).reshape(losses.shape)
-        scored = loss_mask[self._positions(blocks.starts)]
         losses, scored = jnp.where(scored, losses, 0).mean(-1), scored.mean(-1)
 
         totals = {"loss": WeightedSum(losses @ weight, weight.sum() * scored.mean())}
@@ -116,19 +124,47 @@ class SimplexObjective:
         The grid wraps round at the end of the text, so no block is spent on padding, and each
         block's start is uniform on 1..`possible_starts`.
         """
-        shift_key, time_key, noise_key, feedback_key = jax.random.split(key, 4)
-        size = self.diffusion.block_size
-        period = jnp.maximum(possible_starts, 1)
-        shift = jax.random.randint(shift_key, (), 0, period)
-        starts = 1 + (shift + size * jnp.arange(self.blocks)) % period
-        targets = tokens[self._positions(starts)]
+        shift_key, *keys = jax.random.split(key, 4)
+        starts = 1 + self._grid(self.blocks, possible_starts, shift_key)
+        return self._noised_blocks(starts, tokens[self._positions(starts)], *keys)
 
-        t = jax.random.randint(time_key, (self.blocks,), 1, self.diffusion.timesteps + 1)
-        noisy = self._noised(targets, t, noise_key)
+    def _draw_in_responses(
+        self,
+        tokens: Int[Array, " row"],
+        packed: Int[Array, " row"],
+        can_start: Bool[Array, " row"],
+        key: PRNGKeyArray,
+    ) -> NoisedBlocks:
+        """Draws half as many blocks, on a grid over the responses, which are about half of a row.
 
+        A block that runs past its response is filled with that response's end token.
+        """
+        shift_key, *keys = jax.random.split(key, 4)
+        ranks = self._grid(-(-self.blocks // 2), can_start.sum(), shift_key)
+        starts = (can_start.cumsum()[None] > ranks[:, None]).argmax(axis=1)
+        firsts = jnp.arange(len(packed)) - packed
+        lasts = (firsts[None] <= firsts[starts][:, None]).sum(axis=1) - 1
+        targets = tokens[jnp.minimum(self._positions(starts), lasts[:, None])]
+        return self._noised_blocks(starts, targets, *keys)
+
+    def _grid(
+        self, count: int, places: Int[Array, ""], key: PRNGKeyArray
+    ) -> Int[Array, " {count}"]:
+        period = jnp.maximum(places, 1)
+        shift = jax.random.randint(key, (), 0, period)
+        return (shift + self.diffusion.block_size * jnp.arange(count)) % period
+
+    def _noised_blocks(
+        self,
+        starts: Int[Array, " blocks"],
+        targets: Int[Array, "blocks block"],
+        *keys: PRNGKeyArray,
+    ) -> NoisedBlocks:
+        (time_key, noise_key, feedback_key), count = keys, len(starts)
+        t = jax.random.randint(time_key, (count,), 1, self.diffusion.timesteps + 1)
         # The first half get feedback; a coin decides for the middle one of an odd number.
-        fed_back = jnp.arange(self.blocks) + jax.random.uniform(feedback_key) < self.blocks / 2
-        return NoisedBlocks(starts, targets, t, noisy, fed_back)
+        fed_back = jnp.arange(count) + jax.random.uniform(feedback_key) < count / 2
+        return NoisedBlocks(starts, targets, t, self._noised(targets, t, noise_key), fed_back)
 
     def _positions(self, starts: Int[Array, " blocks"]) -> Int[Array, "blocks block"]:
         return starts[:, None] + jnp.arange(self.diffusion.block_size)[None, :]
@@ -149,33 +185,37 @@ class SimplexObjective:
         tokens: Int[Array, " row"],
         blocks: NoisedBlocks,
         dropout_key: PRNGKeyArray | None = None,
+        packed: Int[Array, " row"] | None = None,
     ) -> States:
         """Returns the hidden states of all the blocks, which share one encoding of the row."""
         context_key, block_key = split_key(dropout_key, 2)
         has_head, clean, pure = self.diffusion.next_token_weight > 0, None, None
-        context = tokens[: -1 if has_head else self.longest_context]
+        context = tokens[: -1 if has_head or packed is not None else self.longest_context]
+        positions = None if packed is None else packed[:-1]
         cache: Cache | None
         if has_head:
-            clean, cache = network.encode_causally(context, context_key)
+            clean, cache = network.encode_causally(context, context_key, positions)
         else:
-            cache = network.prefill(context, context_key)
+            cache = network.prefill(context, context_key, positions)
         time = jnp.asarray(self.levels.time)[blocks.t]
         embedded = network.embed(blocks.noisy, time, network.mean_row())
 
         # One pass with no gradient serves both self-conditioning and the drafter.
-        half = (self.blocks + 1) // 2 if self.diffusion.self_conditioning else 0
+        half = (len(embedded) + 1) // 2 if self.diffusion.self_conditioning else 0
         starts, unfed = blocks.starts[:half], embedded[:half]
         if has_head:
             noise = jnp.broadcast_to(network.pure_noise(), embedded[:1].shape)
             starts, unfed = jnp.append(starts, blocks.starts[-1]), jnp.vstack([unfed, noise])
         if len(starts):
             frozen, frozen_cache, unfed = jax.lax.stop_gradient((network, cache, unfed))
-            first = frozen(context, frozen_cache, starts, unfed)
+            first = frozen(context, frozen_cache, starts, unfed, None, packed)
             pure = first[-1] if has_head else None
         if half:
             fed = network.embed_feedback(_feedback(frozen, first[:half]))
             embedded = embedded.at[:half].add(jnp.where(blocks.fed_back[:half, None, None], fed, 0))
-        return States(network(context, cache, blocks.starts, embedded, block_key), clean, pure)
+        return States(
+            network(context, cache, blocks.starts, embedded, block_key, packed), clean, pure
+        )
 
 
 def _feedback(network: Denoiser, hidden: Float[Array, "blocks block width"]) -> Feedback:

@@ -109,7 +109,9 @@ class VerifyingSampler(struct.PyTreeNode):
             mask = jnp.hstack([cache_mask, mask])
         is_few = len(x) * jax.lax.axis_size("rows") <= FEW_POSITIONS
         transformer = (is_few and self.narrow_transformer) or network.transformer
-        hidden, new = transformer(x, positions, mask, cache)
+        hidden, new = transformer(
+            x, positions, mask, cache, adapted=network.adapted(length, len(noisy))
+        )
         blocks = hidden[length:].reshape(len(starts), size, hidden.shape[1])
         return hidden[:length], blocks, jax.tree.map(lambda part: part[:, :length], new)
 

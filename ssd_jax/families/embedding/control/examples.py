@@ -9,8 +9,9 @@ import numpy as np
 from ssd_jax.config.sections import Config, EmbeddingConfig, ModelConfig
 from ssd_jax.data import labels, split
 from ssd_jax.data.cache import Documents
-from ssd_jax.data.dataset import Dataset, TrainingData
+from ssd_jax.data.dataset import TrainingData
 from ssd_jax.data.labels import Labelled
+from ssd_jax.data.rows import Dataset
 from ssd_jax.data.sources import Corpus, find_files
 from ssd_jax.data.text_files import check_size
 from ssd_jax.data.tokenizer import Tokenizer

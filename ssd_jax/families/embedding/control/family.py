@@ -22,10 +22,15 @@ class ClassifierFamily(BaseFamily):
     unused_fields = (
         *("tokenizer.", "data.pack", "data.cache", "data.tfds", "data.split", "data.text_unit"),
         *("data.toy_documents", "train.eval_samples", "train.loss"),
+        *("model.tied_output", "model.output_head"),
     )
     writes_text = False
 
     def check_config(self, config: Config) -> None:
+        if config.data.prompt_column or config.data.validation_path or config.data.validation_split:
+            raise InputError(
+                "A classifier reads no pairs, and holds out data.validation_fraction of its texts."
+            )
         if config.model.init_from:
             raise InputError(
                 "A classifier starts from random weights. Leave model.init_from unset."

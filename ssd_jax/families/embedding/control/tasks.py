@@ -17,8 +17,8 @@ from ssd_jax.config.sections import ModelConfig
 from ssd_jax.data.labels import Labelled
 from ssd_jax.data.targets import Target, field_key, squeezed
 from ssd_jax.data.trees import Span
-from ssd_jax.nn.attention import apply_rope
 from ssd_jax.nn.layers import linear
+from ssd_jax.nn.rope import apply_rope
 from ssd_jax.utils.errors import InputError
 
 Hidden = Float[Array, "length width"]
