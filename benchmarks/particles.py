@@ -2,7 +2,7 @@
 
     python -m benchmarks.particles trainset.csv
 
-A goal is four facts, drawn at random. The reward counts the facts that a text states.
+A goal is a combination of four facts. The reward counts the facts that a text states.
 """
 
 import argparse
@@ -44,8 +44,8 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("trainset", type=Path)
-    parser.add_argument("--goals", type=int, default=40)
-    parser.add_argument("--num_samples", type=int, default=5, help="for each goal")
+    parser.add_argument("--goals", type=int, help="(default: all the rare ones)")
+    parser.add_argument("--num_samples", type=int, default=1, help="for each goal")
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
 
@@ -54,7 +54,9 @@ def main() -> None:
     every_goal = rng.permutation(list(itertools.product(*FACTS)))
     goals = [x for x in every_goal if share_met(x, unguided) < RARE][: args.goals]
     rates = [share_met(goal, unguided) for goal in goals]
-    print(f"Unguided, the goals are met in {np.mean(rates):.2%}, and at most {max(rates):.2%}.")
+    print(
+        f"Unguided, {len(goals)} goals are met in {np.mean(rates):.2%}, at most {max(rates):.2%}."
+    )
     print(f"{rates.count(0)} of them are met by none of {UNGUIDED_SAMPLES:,} samples.")
 
     rows, is_seen = [], np.array(rates) > 0

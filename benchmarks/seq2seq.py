@@ -36,7 +36,8 @@ SAYS = {
     | {"english": "english|british", "fast food": "fast[- ]food"},
     "area": {"riverside": "river", "city centre": "cent(re|er)"},
     "priceRange": {
-        "cheap|less than £20": rf"cheap|inexpensive|(than|under|below) £?20|low{_PRICED}|{_PRICE_IS}low",
+        "cheap|less than £20": rf"cheap|inexpensive|(than|under|below) £?20|low{_PRICED}"
+        rf"|{_PRICE_IS}low",
         "moderate|£20-25": rf"moderate(?!{_RATED})|20 ?(-|to|and) ?£?25|(average|mid){_PRICED}",
         "high|more than £30": rf"\bexpensive|£ ?30|30 pounds|high{_PRICED}|{_PRICE_IS}high",
     },

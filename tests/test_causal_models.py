@@ -144,7 +144,7 @@ def test_adapters_train_the_denoiser_and_leave_the_base_as_it_was(base, adapted)
     jax.tree.map(np.testing.assert_array_equal, before, {name: after[name] for name in before})
     ups = [x for name, x in after.items() if name.endswith(".up")]
     losses = column(adapted, "loss")
-    assert len(ups) == 9 and all(x.any() for x in ups) and losses[-1] < 0.7 * losses[0]
+    assert len(ups) == 9 and all(x.any() for x in ups) and losses[-1] < losses[0] - 0.5
     checkpoint = RunDirectory(adapted).checkpoint()
     for group in ("averaged", "optimizer"):
         assert not any(name.endswith(tuple(before)) for name in checkpoint.read(group))

@@ -15,6 +15,7 @@ from safetensors.numpy import load_file, save_file
 
 import ssd_jax
 from ssd_jax import sample
+from ssd_jax.sampling.edit_score import EditScore
 from ssd_jax.sampling.editing import changed_words
 
 pytestmark = pytest.mark.usefixtures("shared_shapes")
@@ -98,6 +99,27 @@ def test_the_command_edits_a_file(model, shallow_classifier, tmp_path):
 def test_bad_flags(shallow_classifier, flags, message):
     with pytest.raises(ssd_jax.InputError, match=message):
         sample.main(flags.replace("GUIDE", f"--classifier {shallow_classifier} --label 0").split())
+
+
+def test_an_edit_is_not_finished_while_its_phrases_say_the_opposite():
+    class Gullible:
+        """One "good" satisfies it. Otherwise each "bad" counts against the text."""
+
+        has_goal, gradient = True, None
+
+        def __call__(self, texts):
+            return [0 if "good" in text else -8 * text.count("bad") for text in texts]
+
+    edits = "good a b c d e bad f g h", "good a b c d e f g h", "a b c d e bad f g h"
+    score, edits = EditScore(Gullible()), [tuple(f" {x}" for x in each.split()) for each in edits]
+    scores = score(edits)
+    assert scores.whole.tolist() == [0, 0, -8] and scores.phrases[0] == pytest.approx(-8 * 4 / 7)
+    assert score.meet_goal(scores, edits[2]).tolist() == [False, True, False]
+
+
+def test_the_editors_own_prompts_bring_no_warning(model, no_q, caplog):
+    model.edit("a zebra b q", guides=no_q)
+    assert "Prompts" not in caplog.text
 
 
 def test_a_diffusion_lm_points_to_templates(no_q):

@@ -22,6 +22,7 @@ from helpers import (
     random_network,
     random_word_model,
     read_rows,
+    step_at,
     tiny_config,
     tiny_values,
 )
@@ -29,13 +30,16 @@ from toy_family import toy_config
 
 import ssd_jax
 from ssd_jax import InputError, evaluate, sample
-from ssd_jax.config.sections import DataConfig
+from ssd_jax.api import model_of
+from ssd_jax.config.sections import DataConfig, SampleConfig
 from ssd_jax.data.cache import Documents
 from ssd_jax.data.dataset import read_text_data
 from ssd_jax.data.pair_rows import PairDataset
 from ssd_jax.data.pairs import Pair
 from ssd_jax.data.sources import read_documents
+from ssd_jax.families.embedding.sampler import ANYTHING
 from ssd_jax.families.registry import family_of
+from ssd_jax.protocols import Context
 
 pytestmark = pytest.mark.usefixtures("shared_shapes")
 PAIRS = {"data": {"prompt_column": "q", "prompt_dropout": 0.1}}
@@ -122,7 +126,7 @@ def test_the_loss_is_the_responses_likelihood_alone():
     model = random_model(tiny_config(AUTOREGRESSIVE, ONE_LAYER, PAIRS))
     tokens = np.array([*model.encode("a b c"), *model.tokenizer.encode("d e"), END])
     assert tokens[[0, 4]].tolist() == [START, START]
-    each = jax.nn.log_softmax(all_logits(network_of(model), tokens))[range(4, 7), tokens[5:]]
+    each = jax.nn.log_softmax(all_logits(network_of(model), tokens))[np.arange(4, 7), tokens[5:]]
     assert model.loss(["d e"], prompts=["a b c"]) == pytest.approx(-each.mean(), rel=1e-5)
     assert model.log_prob("d e", "a b c")[0] == pytest.approx(each[:2].sum(), rel=1e-5)
 
@@ -167,13 +171,28 @@ def test_classifier_free_guidance_follows_its_formula(family):
     )
 
 
-def test_a_scale_of_zero_ignores_the_prompt_in_diffusion():
-    model = random_word_model(tiny_config(ONE_LAYER, DIFFUSION_LM, PAIRS))
-    free, other, prompted = (
-        [x.tokens for x in model.generate(prompt, cfg_scale=scale, num_samples=8)]
-        for prompt, scale in (("a b", 0.0), ("c d", 0.0), ("a b", 2.0))
+def test_a_diffusion_lm_reads_a_clean_prompt_and_at_a_scale_of_zero_none():
+    lm = random_word_model(tiny_config(ONE_LAYER, DIFFUSION_LM, PAIRS))
+    known = np.array([lm.encode(x) + [ANYTHING] * 8 for x in ("a b", "c d")])
+    keys, model = jax.random.split(KEY, 1).repeat(2), model_of(lm)
+
+    @jax.jit
+    def responses(sampler, jolt):
+        state = sampler.init(keys)
+        state = state._replace(x_t=state.x_t.at[:, :4].add(jolt))
+        return sampler.predict(None, state, step_at(0, keys, Context(known, None))).x_0[:, 4:]
+
+    free, prompted = (model.family.sampler(model, SampleConfig(cfg_scale=x)) for x in (0.0, 2.0))
+    np.testing.assert_allclose(*responses(free, 0.0), atol=1e-6)
+    assert not np.allclose(*responses(prompted, 0.0), atol=1e-4)
+    np.testing.assert_array_equal(responses(prompted, 0.0), responses(prompted, 9.0))
+    (answer,) = lm.generate("a b", max_new_tokens=3)
+    assert (
+        answer.is_response and answer.whole == lm.decode(answer.tokens) and len(answer.words) <= 3
     )
-    assert free == other != prompted
+
+
+def test_a_scale_of_zero_ignores_the_prompt_in_blocks():
     model = random_model(tiny_config(ONE_LAYER, PAIRS))
     free, other, prompted = (
         [x.tokens for x in model.generate(prompt, cfg_scale=scale, num_samples=8)]

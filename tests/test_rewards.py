@@ -195,3 +195,13 @@ def test_without_a_head_a_template_has_no_check():
     assert check_request(model_of(headless), template="a ___").attempts == 1
     with pytest.raises(ssd_jax.InputError, match="next-token head"):
         headless.generate(template="a ___", attempts=2)
+
+
+def test_particles_draw_from_more_tokens_unless_the_user_chose_the_cut():
+    model = model_of(random_model(tiny_config(ONE_LAYER, sample={"min_p": 0.08, "top_p": 0.6})))
+
+    def cuts(**arguments):
+        settings = check_request(model, rewards=[len], **arguments).settings
+        return pytest.approx([settings.min_p, settings.top_p])
+
+    assert cuts() == [0.02, 0.9] and cuts(top_p=0.6) == cuts(best_of=4) == [0.08, 0.6]

@@ -72,7 +72,8 @@ class TextCodec:
         self.stop_token = tokenizer.end_id if settings.stop_at_end or restarts else None
         self.next_document = [tokenizer.start_id] if restarts else None
         self._warn_of_padding = functools.cache(lambda: log.warning(_NOT_PACKED))
-        warn_of_prompts(self._contexts, self.longest_context, tokenizer.unknown_id)
+        if request.edit_amount is None:  # or the prompts are the editor's, and not the user's
+            warn_of_prompts(self._contexts, self.longest_context, tokenizer.unknown_id)
 
     def context(self, continuation: Continuation) -> list[int]:
         return self._contexts[continuation.prompt][self._cuts[continuation.prompt] :]

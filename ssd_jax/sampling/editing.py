@@ -8,39 +8,39 @@ import dataclasses
 import difflib
 import math
 import os
-import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
+import regex
 from jaxtyping import Array, Float
 
 from ssd_jax.config.rules import between, check_value, refuse_conflicts
+from ssd_jax.data.words import SPELLED_WORD, is_word
 from ssd_jax.families.token_losses import losses_after
 from ssd_jax.guidance.guide import Draft, Guide
 from ssd_jax.guidance.whole_text import WholeTextScore
 from ssd_jax.protocols import GenerationRequest, Model, Sample
 from ssd_jax.sampling.checks import next_token_head
+from ssd_jax.sampling.edit_score import EditScore, Words, joined
 from ssd_jax.sampling.pipeline import assemble, samples_of
 from ssd_jax.sampling.request import check_request
 from ssd_jax.utils.errors import InputError
 
 DEFAULT_AMOUNT = 0.5
 _MAX_CHARACTERS = 20_000
-_WORD = re.compile(r"\s*(?:\w+(?:['’-]\w+)*|\S)")  # or a mark, with the white space before it
+_WORD = regex.compile(rf"\s*+(?:{SPELLED_WORD})")  # or a mark, with the white space before it
 _LONGEST_SENTENCE = 40  # in words and marks; a longer one is edited in parts
 _LONGEST_SPAN = 3  # words that one round may remove, or put in
-_SLIGHT = 1.0  # in a label's log odds: no word is changed to gain less than this
+_SLIGHT = 0.1  # in a label's log odds: no word is changed to gain less than this
 _PLACES = 2  # words that a round tries to replace
 _DRAWS = 16  # continuations that the model writes from each start
-_FINALISTS = 24  # the most fluent candidates, which the guides then read; with no head, all
+_FINALISTS = 40  # the most fluent candidates, which the guides then read; with no head, all
 # What a candidate's merit is made of, in nats of fluency.
 _COST_OF_A_CHANGE = 2.0
-_WORTH_OF_BEST_GAIN = 16.0
+_WORTH_OF_BEST_GAIN = 24.0
 _WORTH_OF_GOAL = 4.0
 _NEW_TOKENS_SHARE = 0.5  # of their loss; in full it would always be better to delete
-
-Words = tuple[str, ...]
 
 
 def check_edit(
@@ -96,15 +96,11 @@ def _sentences(text: str) -> list[Words]:
     for word in _WORD.findall(text):
         last = sentences[-1]
         stop = last[-1][-1] if last else " "
-        has_ended = stop in "。！？" or (stop in ".!?" and word[0].isspace())
+        has_ended = stop in "。！？।" or (stop in ".!?" and word[0].isspace())
         if has_ended or len(last) == _LONGEST_SENTENCE:
             sentences.append([])
         sentences[-1].append(word)
     return [tuple(each) for each in sentences if each]
-
-
-def _joined(words: Sequence[str]) -> str:
-    return "".join(words).strip()
 
 
 def _spliced(words: Words, start: int, stop: int, new: Words) -> Words:
@@ -142,39 +138,29 @@ def _linear_score(draft: Draft) -> Float[Array, ""]:
 class _Editor:
     def __init__(self, model: Model, request: GenerationRequest, index: int, sample: int) -> None:
         self._model, self._request, self.calls = model, request, 0
-        self._score = WholeTextScore(request.guides, model.tokenizer, index)
+        self._score = EditScore(WholeTextScore(request.guides, model.tokenizer, index))
         self._head = next_token_head(model)
         self._rng = np.random.default_rng([request.seed, index, sample])
 
     def edit(self, text: str, amount: float) -> str:
         """Edits the sentences, from the worst, until the whole text meets the guides."""
         sentences = _sentences(text)
-        words = sum(word[-1].isalnum() for each in sentences for word in each)
-        allowed = max(math.floor(amount * words), amount > 0)
-        is_done = self._needs_no_edit(sentences)
-        for index in np.argsort(self._score([_joined(x) for x in sentences]), kind="stable"):
-            before = sentences[index]
-            while allowed and not is_done:
-                if not (better := self._improved(sentences[index], before, allowed)):
-                    break
+        words = sum(is_word(word) for each in sentences for word in each)
+        allowed, score = max(math.floor(amount * words), amount > 0), self._score
+        for index in np.argsort(score.of_texts(list(map(joined, sentences))), kind="stable"):
+            if not allowed or score.needs_no_edit([word for each in sentences for word in each]):
+                break
+            if score.needs_no_edit(before := sentences[index]):
+                continue
+            while better := self._improved(sentences[index], before, allowed):
                 sentences[index] = better
-                is_done = self._needs_no_edit(sentences)
             allowed -= changed_words(before, sentences[index])
         return "".join(word for each in sentences for word in each) + text[len(text.rstrip()) :]
 
-    def _needs_no_edit(self, sentences: Sequence[Words]) -> bool:
-        whole = _joined([word for each in sentences for word in each])
-        return self._score.has_goal and bool(self._meets_goal(self._score([whole])[0]))
-
-    def _meets_goal(self, scores: Any) -> Any:
-        """Takes one score, or an array of them."""
-        return self._score.has_goal & (scores >= -_SLIGHT)
-
     def _improved(self, words: Words, original: Words, allowed: int) -> Words | None:
         """The sentence after one more replacement, or None if it needs none or none helps."""
-        (score,) = self._score([_joined(words)])
-        spent = changed_words(original, words)
-        if spent >= allowed or self._meets_goal(score):
+        score, spent = self._score([words]), changed_words(original, words)
+        if spent >= allowed or self._score.meet_goal(score, original)[0]:
             return None
         changes = {x: changed_words(original, x) for x in self._candidates(words)}
         candidates = [x for x, changed in changes.items() if x and spent < changed <= allowed]
@@ -184,21 +170,21 @@ class _Editor:
         merits = -self._harms(words, candidates) - _COST_OF_A_CHANGE * sizes
         most = None if self._head is None else _FINALISTS
         finalists = np.argsort(-merits, kind="stable")[:most]
-        scores = self._score([_joined(candidates[n]) for n in finalists])
-        gains, least = scores - score, _SLIGHT * self._score.has_goal
+        scores = self._score([candidates[n] for n in finalists])
+        gains, least = scores.total - score.total, _SLIGHT * self._score.has_goal
         if not gains.max() > least:
             return None
         worth = _WORTH_OF_BEST_GAIN * gains / gains.max()
-        worth += _WORTH_OF_GOAL * self._meets_goal(scores)
+        worth += _WORTH_OF_GOAL * self._score.meet_goal(scores, original)
         merits = np.where(gains > least, merits[finalists] + worth, -np.inf)
         return candidates[finalists[merits.argmax()]]
 
     def _candidates(self, words: Words) -> Iterator[Words]:
         """Rewrites the text round each of the words without which it would score best."""
-        without = self._score([_joined(words[:n] + words[n + 1 :]) for n in range(len(words))])
-        without[[not word[-1].isalnum() for word in words]] = -np.inf
+        without = self._score([words[:n] + words[n + 1 :] for n in range(len(words))]).total
+        without[[not is_word(word) for word in words]] = -np.inf
         worst = np.argsort(-without, kind="stable")[:_PLACES].tolist()
-        end = len(words) - (not words[-1][-1].isalnum())  # a neutral sentence may need an addition
+        end = len(words) - (not is_word(words[-1]))  # a neutral sentence may need an addition
         spans = sorted({(max(n - back, 0), n) for n in worst for back in (0, 1)} | {(end, end)})
         for (start, last), written in zip(spans, self._continuations(words, spans), strict=True):
             fills = dict.fromkeys(x[:size] for x in written for size in range(_LONGEST_SPAN + 1))
@@ -208,9 +194,9 @@ class _Editor:
     def _continuations(self, words: Words, spans: list[tuple[int, int]]) -> list[list[Words]]:
         """What the model writes from the start of each span, guided as the span's last word is."""
         model, tokenizer = self._model, self._model.tokenizer
-        prompts = [_joined(words[:start]) for start, _ in spans]
-        gradient = self._score.gradient(_joined(words))
-        places = [len(tokenizer.encode(_joined(words[:last]))) for _, last in spans]
+        prompts = [joined(words[:start]) for start, _ in spans]
+        gradient = self._score.gradient(joined(words))
+        places = [len(tokenizer.encode(joined(words[:last]))) for _, last in spans]
         guide = Guide(_linear_score, targets=gradient[np.minimum(places, len(gradient) - 1)])
         settings = {name: getattr(self._request.settings, name) for name in self._request.chosen}
         if self._request.settings.next_token:  # or a guide of this kind would mean diffusion
@@ -226,6 +212,7 @@ class _Editor:
             batch_size=self._request.batch_size,
             **settings,
         )
+        request = dataclasses.replace(request, edit_amount=self._request.edit_amount)
         written: list[list[Words]] = [[] for _ in spans]
         for number, sample in enumerate(samples_of(assemble(model, request))):
             self.calls += sample.network_calls
@@ -238,7 +225,7 @@ class _Editor:
         model, head = self._model, self._head
         if head is None:
             return np.zeros(len(candidates))
-        texts = model.tokenizer.encode([_joined(each) for each in (words, *candidates)])
+        texts = model.tokenizer.encode([joined(each) for each in (words, *candidates)])
         start, end = model.tokenizer.start_id, model.tokenizer.end_id
         rows = [[*text, end] for text in texts]
         losses = losses_after(head, [[start]] * len(rows), rows, model.config.model.max_length)

@@ -11,14 +11,24 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 from jaxtyping import Float, Int
 
+from ssd_jax.config.rules import updated
 from ssd_jax.guidance.rewards import total_reward
-from ssd_jax.protocols import Continuation
+from ssd_jax.protocols import Continuation, GenerationRequest
 from ssd_jax.sampling.batching import Pipeline, Row, write
 from ssd_jax.sampling.checks import can_check, disfluency, shortfalls, whole_texts
 
 MAX_PARTICLES = 1000
 DEFAULT_PARTICLES = 16
 _PRESSURE = 2.0  # in nats for each standard deviation of the rewards
+
+
+def with_wider_choice(request: GenerationRequest) -> GenerationRequest:
+    """Loosens the model's own min-p and top-p, which cut the rare tokens that a reward may need."""
+    settings, factor = request.settings, math.sqrt(request.particles)
+    wider = {"min_p": settings.min_p / factor, "top_p": 1 - (1 - settings.top_p) / factor}
+    if factor == 1 or request.chosen & wider.keys():
+        return request
+    return dataclasses.replace(request, settings=updated(settings, wider))
 
 
 def log_weights(rewards: Float[np.ndarray, " n"]) -> Float[np.ndarray, " n"]:
