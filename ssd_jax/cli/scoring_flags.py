@@ -21,7 +21,7 @@ def add_to(parser: argparse.ArgumentParser) -> None:
     add(
         "--judge",
         default=DEFAULT_JUDGE,
-        help="the model that scores perplexity and MAUVE: GPT-2 of any size, "
+        help="the model that scores perplexity and MAUVE: GPT-2, a Llama, "
         f"a model trained here that predicts next tokens, or none (default: {DEFAULT_JUDGE})",
     )
     add("--gold_column", help="the column of human continuations (default: gold or gold_string)")

@@ -71,7 +71,7 @@ class Evaluator:
     """Scores samples as `python -m ssd_jax.evaluate` does.
 
     Args:
-        judge: The model that scores perplexity and MAUVE: GPT-2, an autoregressive model or an
+        judge: The model that scores perplexity and MAUVE: an autoregressive model or an
             SSD-LM with a next-token head, by Hub id or folder. None skips those scores.
         human: Texts to compare with, in place of the samples' gold continuations.
         training_set: Documents that the samples may have copied from.

@@ -25,7 +25,7 @@ class Verdict(NamedTuple):
 
 
 class Judge:
-    """The model that scores texts: GPT-2, or a model trained here that predicts next tokens."""
+    """The model that scores texts: any that predicts next tokens, such as GPT-2."""
 
     def __init__(self, name: str | os.PathLike[str]) -> None:
         model = open_model(read_model(name), str(name))
