@@ -11,7 +11,7 @@ import ssd_jax
 
 def get_config() -> ConfigDict:
     config = ssd_jax.default_config()
-    config.model.update(init_from="distilbert/distilgpt2", adapter_rank=16, max_length=64)
+    config.model.update(init_from="distilbert/distilgpt2", adapter_rank=16, max_length=128)
     # Drafts start from pure noise, so they gain nothing from it, and it costs a third of a step.
     config.diffusion.self_conditioning = False
     config.optimizer.update(learning_rate=3e-3, warmup_steps=20)

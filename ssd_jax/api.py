@@ -17,7 +17,7 @@ from ml_collections import ConfigDict, FrozenConfigDict
 from ssd_jax.config.files import chosen_values
 from ssd_jax.config.rules import check_value
 from ssd_jax.config.sections import SEED, Config
-from ssd_jax.data.dataset import batch_of_texts
+from ssd_jax.data.dataset import batch_of_texts, without_long_padding
 from ssd_jax.data.rows import Batch
 from ssd_jax.data.tokenizer import Tokenizer
 from ssd_jax.evaluation import likelihood
@@ -291,6 +291,8 @@ class LanguageModel:
         if (prompts is None) == model.responds:
             raise InputError("Give prompts to a model that was trained on pairs, and to no other.")
         batch = batch_of_texts(model.tokenizer, texts, model.config.model.max_length, prompts)
+        if model.family.continues_text and self.process is None:
+            batch = without_long_padding(batch)
         return _mean_loss(model.config, self.vocab_size, model.network, batch, jnp.uint32(seed))
 
     def log_prob(

@@ -91,6 +91,14 @@ class Context(NamedTuple):
     tokens: Int[Array, "batch capacity"]
     lengths: Int[Array, " batch"]
 
+    def index_of(self, token: int) -> Int[Array, " batch"]:
+        """Where `token` first stands in each row, past its first place, or 0 if nowhere."""
+        places = jax.numpy.arange(self.tokens.shape[1])[None]
+        return ((self.tokens == token) & (places > 0) & (places < self.lengths[:, None])).argmax(1)
+
+    def without_first(self, counts: Int[Array, " batch"]) -> "Context":
+        return Context(jax.vmap(jax.numpy.roll)(self.tokens, -counts), self.lengths - counts)
+
 
 class Step(NamedTuple):
     """One denoising step of one block, for a batch of samples."""

@@ -179,3 +179,28 @@ def test_adapters_need_a_causal_base(base, tmp_path):
     for name, message in ("", "Set model.init_from"), ("demo", "are for a causal model"):
         with pytest.raises(ssd_jax.InputError, match=message):
             ssd_jax.fit(conversion(base, init_from=name, adapter_rank=4), tmp_path)
+
+
+def test_a_frozen_head_is_not_used_for_pairs(base, tmp_path):
+    pairs = {"data": {"prompt_column": "q"}, "sample": {"verify": True}}
+    with pytest.raises(ssd_jax.InputError, match="adapt_context=true"):
+        ssd_jax.fit(conversion(base, pairs, adapter_rank=4), tmp_path)
+
+
+def test_a_fine_tuned_base_keeps_what_its_adapters_learned(base, tmp_path):
+    tuning = conversion(base, AUTOREGRESSIVE, {"diffusion": {"block_size": 8}}, adapter_rank=2)
+    tuned = ssd_jax.fit(tuning, tmp_path / "tuned").log_prob("g h i j")
+    again = conversion(base, {"train": {"steps": 1}}, init_from=str(tmp_path / "tuned"))
+    assert ssd_jax.fit(again, tmp_path / "run").log_prob("g h i j") == pytest.approx(
+        tuned, abs=1e-4
+    )
+    assert tuned > ssd_jax.load(base).log_prob("g h i j") + 1
+
+
+def test_the_loss_of_a_short_text_needs_no_row_of_a_vast_window():
+    vast = {"max_length": 2**15}
+    losses = [
+        random_model(tiny_config(AUTOREGRESSIVE, ONE_LAYER, model=x)).loss(["a b"])
+        for x in ({}, vast)
+    ]
+    np.testing.assert_allclose(*losses, atol=1e-4)

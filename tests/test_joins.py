@@ -120,6 +120,22 @@ def test_constraints_hold_on_prompt_plus_text_for_random_prompts(demo):
         assert any(at >= len(each.prompt) for at, _ in found("side", each.prompt + each.text))
 
 
+@pytest.mark.parametrize(
+    "prompt, is_spaced",
+    [
+        ('"good"', True),
+        ("food &", True),
+        ("है।", True),
+        ('is "', False),
+        ("(", False),
+        ("图", False),
+    ],
+)
+def test_a_template_is_spaced_from_the_prompt_as_writing_is(prompt, is_spaced):
+    machine = patterns.all_of([patterns.Template(["land ", "."])], [prompt])
+    assert (machine.moves[machine.starts[0], ord("l")] == patterns.DEAD) == is_spaced
+
+
 @pytest.mark.parametrize("count", [8, 200])
 def test_too_many_required_words_are_refused_before_a_machine_is_built(demo, count, monkeypatch):
     words = ["cheap", "river", "family", "Italian", "coffee", "rating", "centre", "Burger"]

@@ -3,6 +3,7 @@
 import csv
 import json
 import random
+import re
 
 import jax
 import numpy as np
@@ -127,7 +128,8 @@ def test_the_loss_is_the_responses_likelihood_alone():
     tokens = np.array([*model.encode("a b c"), *model.tokenizer.encode("d e"), END])
     assert tokens[[0, 4]].tolist() == [START, START]
     each = jax.nn.log_softmax(all_logits(network_of(model), tokens))[np.arange(4, 7), tokens[5:]]
-    assert model.loss(["d e"], prompts=["a b c"]) == pytest.approx(-each.mean(), rel=1e-5)
+    each = np.asarray(each)
+    assert float(model.loss(["d e"], prompts=["a b c"])) == pytest.approx(-each.mean(), rel=1e-5)
     assert model.log_prob("d e", "a b c")[0] == pytest.approx(each[:2].sum(), rel=1e-5)
 
 
@@ -174,7 +176,7 @@ def test_classifier_free_guidance_follows_its_formula(family):
 def test_a_diffusion_lm_reads_a_clean_prompt_and_at_a_scale_of_zero_none():
     lm = random_word_model(tiny_config(ONE_LAYER, DIFFUSION_LM, PAIRS))
     known = np.array([lm.encode(x) + [ANYTHING] * 8 for x in ("a b", "c d")])
-    keys, model = jax.random.split(KEY, 1).repeat(2), model_of(lm)
+    keys, model = jax.numpy.stack([KEY, KEY]), model_of(lm)
 
     @jax.jit
     def responses(sampler, jolt):
@@ -301,7 +303,8 @@ def test_swapped_values_agree_on_both_sides(tmp_path):
     names = ["Aromi", "The Mill", "Zizzi"]
     pairs = [(f"name[{x}], food[{x[0]}]", f"Try {x.lower()}, not {x}s.") for x in names] * 50
     path = write_pairs(tmp_path / "a.csv", [*pairs, ("name[Cotto]", "Try it.")])
-    *found, last = read_documents(DataConfig(path=path, prompt_column="q", swap_fields="name"))
+    config = DataConfig(path=path, prompt_column="q", swap_fields="name", validation_fraction=0)
+    *found, last = read_documents(config)
     for (prompt, text), (before, _) in zip(found, pairs, strict=True):
         new, old = (each[5 : each.index("]")] for each in (prompt, before))
         assert text.lower() == f"Try {new}, not {old}s.".lower() and prompt[-8:] == before[-8:]
@@ -340,3 +343,48 @@ def test_the_bundled_model_reads_a_prompt_that_it_never_saw():
     (answer,) = ssd_jax.load("demo-e2e").generate(prompt)
     assert all(x in answer.text for x in ("Zizzi", "pub", "Japanese", "city centre", "Avalon"))
     assert answer.whole == answer.text == answer.text.strip()
+
+
+def test_swapping_leaves_the_held_out_pairs_as_they_were(tmp_path):
+    pairs = [(f"name[n{n % 7}], id[{n}]", f"n{n % 7} {x}") for n in range(40) for x in "abc"]
+    data = {"path": write_pairs(tmp_path / "a.csv", pairs), "validation_fraction": 0.25}
+    plain, swapped = (
+        read_text_data(
+            tiny_config(PAIRS, data=data | {"swap_fields": x}, train={"best_by": "bleu"}),
+            None,
+            False,
+        )
+        for x in ("", "name")
+    )
+    assert swapped.references == plain.references and len(plain.references) == 10
+    assert swapped.fingerprint != plain.fingerprint and len(swapped.training) == 90
+
+
+def test_a_guide_sees_the_response_and_not_the_prompt(caplog):
+    def likes_a_once_it_has_seen_b(draft):
+        has_seen = (draft.context == draft.params[1]) & (
+            np.arange(len(draft.context)) < draft.context_length
+        )
+        return has_seen.any() * draft.probs[:, draft.params[0]].sum()
+
+    model = random_model(tiny_config(ONE_LAYER, AUTOREGRESSIVE, PAIRS))
+    guide = ssd_jax.Guide(
+        likes_a_once_it_has_seen_b, params=np.array(model.tokenizer.encode("a b"))
+    )
+    model.generate("b b", guides=[guide], max_new_tokens=1, attempts=1)
+    assert "has no gradient" in caplog.text
+
+
+def test_a_response_that_outgrows_the_window_gets_a_warning(caplog):
+    model = random_model(tiny_config(ONE_LAYER, AUTOREGRESSIVE, PAIRS))
+    fits, cut = model.generate(["a " * 17, "a " * 18], num_samples=1)
+    assert (fits.prompt_tokens_cut, cut.prompt_tokens_cut) == (0, 10) and len(fits.tokens) > 1
+    assert "didn't fit the model's window together" in caplog.text
+
+
+def test_a_models_own_perplexity_is_of_responses_given_their_prompts(reversing, capsys):
+    flags = [f"--model={reversing}/run", f"--data={reversing}/train.csv"]
+    with pytest.raises(InputError, match="needs --prompt_column"):
+        evaluate.main(flags)
+    evaluate.main([*flags, "--prompt_column=q"])
+    assert re.search(r"own perplexity *\| 1\.", capsys.readouterr().out)

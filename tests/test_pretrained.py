@@ -50,7 +50,7 @@ def largest_difference(name, task):
         ("FacebookAI/roberta-base", "masked LM"),
         ("distilbert/distilbert-base-uncased", "masked LM"),
         ("google-bert/bert-base-uncased", "masked LM"),
-        ("distilbert/distilgpt2", "causal LM"),
+        ("openai-community/gpt2", "causal LM"),
         ("distilbert/distilbert-base-uncased-finetuned-sst-2-english", "sequence classifier"),
     ],
 )

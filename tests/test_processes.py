@@ -112,9 +112,11 @@ def test_a_mistake_that_one_process_finds_ends_both(run):
     assert all("error: Another process is training" in each.stderr for each in results)
 
 
-def test_a_prompt_file_spreads_over_processes(finished_run, tmp_path):
+def test_a_prompt_file_and_its_particles_spread_over_processes(finished_run, tmp_path):
     (tmp_path / "prompts.txt").write_text("A shy\nAt dusk, a fox found a key\nThe\nOne\nA\n")
     flags = [f"--model={finished_run}", f"--prompts={tmp_path}/prompts.txt", "--num_samples=3"]
+    (tmp_path / "mine.py").write_text("def long(texts): return list(map(len, texts))")
+    flags += [f"--reward={tmp_path}/mine.py:long", "--particles=2"]
     pair = start_pair(
         "-m", "ssd_jax.sample", *flags, "--batch_size=6", f"--output={tmp_path}/pair.jsonl"
     )

@@ -56,10 +56,21 @@ def test_ordinary_files_give_documents_and_prompts(name, texts, capsys):
 
 
 @pytest.mark.parametrize(
-    "content", ['["a", "b"]', '[{"text": "a"},\n{"Text": "b"}]', '\n{"text": "a"}\n{"text": "b"}']
+    "content",
+    [
+        '["a", "b"]',
+        '"a"\n"b"',
+        '{"text": ["a", "b"], "id": [1, 2]}',
+        '{"text": {"0": "a", "1": "b"}}',
+        '{"version": 1, "data": [{"text": "a"}, {"text": "b"}]}',
+        '[{"text": "a"},\n{"Text": "b"}]',
+        '\n{"text": "a"}\n{"text": "b"}',
+    ],
 )
 def test_each_form_of_json_alone_in_a_folder_or_beside_other_text(tmp_path, content):
+    written(tmp_path / "README.md", "# About")
     assert read(written(tmp_path / "a.json", content)) == read(tmp_path) == ["a", "b"]
+    (tmp_path / "README.md").unlink()
     written(tmp_path / "b.txt", "c")
     assert read(tmp_path) == ["c"]
 
@@ -90,6 +101,12 @@ def test_quotes_that_may_merge_rows_need_the_setting():
     assert [len(read(path, quoting=quoting)) for quoting in ("none", "csv")] == [4, 2]
 
 
+@pytest.mark.parametrize("middle", ['2\tHe wrote "" here', "short"])
+def test_rows_that_may_have_merged_get_a_warning(tmp_path, caplog, middle):
+    read(written(tmp_path / "a.tsv", f'id\ttext\n1\t"Go\n{middle}\n3\tshe said"\n4\tok'))
+    assert "line 2" in caplog.text and "data.quoting" in caplog.text
+
+
 def test_quotes_that_may_be_text_get_a_warning(tmp_path, caplog):
     assert read(written(tmp_path / "a.tsv", 'id\ttext\n1\t"Go."\n')) == ["Go."]
     assert "line 2" in caplog.text and "data.quoting" in caplog.text
@@ -100,6 +117,8 @@ def test_quotes_that_may_be_text_get_a_warning(tmp_path, caplog):
     [
         ((CASES / "rows.txt").read_text(), "jsonl"),
         ((CASES / "array.json").read_text(), "json"),
+        ('{ "text": "a" }\n{ "text": "b" }', "jsonl"),
+        ("Unnamed: 0|text\n1|a\n", "csv"),
         ("id\ttext\n1\tOne, two.\n2\tThree.\n", "tsv"),
         ('id,text\n1,"One, two."\n2,Three.\n', "csv"),
     ],
@@ -121,6 +140,8 @@ def test_another_format_in_a_txt_is_read_only_as_the_user_says(tmp_path, content
         "\tindented\n\tlines\n",
         '"Go," he said.\n[1] A note.\n',
         "a||b",
+        "However,\nMeanwhile,\nYesterday,",
+        "床前明月光,疑是地上霜\n举头望明月,低头思故乡",
     ],
 )
 def test_prose_is_not_taken_for_another_format(tmp_path, content):

@@ -88,6 +88,11 @@ def test_chinese_is_scored_as_sacrebleu_scores_it():
     assert scores(["面条面条"])["dist_1"] == 50
 
 
+def test_other_scripts_punctuation_is_no_part_of_a_word():
+    assert scores(["यह घर है।"], ["यह घर है ।"])["bleu"] == pytest.approx(100)
+    assert 30 < scores(["ང་བོད་སྐད་སློབ་ཀྱི་ཡིན།"], ["ང་བོད་ཡིག་སློབ་ཀྱི་ཡིན།"])["bleu"] < 100
+
+
 def test_english_is_scored_as_the_libraries_score_it():
     gold, rouge = ENGLISH[1:] + ENGLISH[-2:-1], rouge_scorer.RougeScorer(["rougeL"])
     found, pairs = scores(ENGLISH, gold), zip(gold, ENGLISH, strict=True)
@@ -142,7 +147,7 @@ def test_a_stored_treebank_tokenizer_keeps_its_own_rule():
 
 @pytest.mark.parametrize("kind", ["word", "treebank"])
 def test_unk_in_a_corpus_is_the_unknown_token(kind):
-    lines = [*(CASES / "unk.txt").read_text().splitlines(), "<unk> (<unk>)"]
+    lines = [*(CASES / "unk.txt").read_text().splitlines(), "<unk> ( <unk> )"]
     tokenizer = build_tokenizer(TokenizerConfig(kind=kind), lines)
     encoded = tokenizer.encode(lines)
     assert [(len(x), x.count(tokenizer.unknown_id)) for x in encoded] == [(7, 1), (6, 1), (4, 2)]

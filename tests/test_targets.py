@@ -69,6 +69,8 @@ def test_control_picks_the_parts_that_apply(tmp_path, caplog):
         ["(Cheap) food is ___ here."],
         ["[1] ___ {it}"],
         ["#1 is ___"],
+        ["Solve ___ where x=3 holds."],
+        ["यह ___ है।", "customer rating = high", "Length=9"],
     ],
 )
 def test_a_line_of_a_file_means_what_its_parts_do_when_typed(tmp_path, parts):

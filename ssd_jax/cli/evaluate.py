@@ -21,7 +21,15 @@ from ssd_jax.evaluation import report
 from ssd_jax.evaluation.entries import MAX_ENTRIES, Entry, read_entries, with_references
 from ssd_jax.utils.errors import located
 
-_OF_OWN_PERPLEXITY = ("model", "data", "column", "output", "overwrite", *file_flags.NAMES)
+_OF_OWN_PERPLEXITY = (
+    "model",
+    "data",
+    "column",
+    "prompt_column",
+    "output",
+    "overwrite",
+    *file_flags.NAMES,
+)
 
 
 def _parser() -> common.Parser:
@@ -52,7 +60,7 @@ def _parser() -> common.Parser:
     )
     add = parser.add_argument_group("several references for each prompt").add_argument
     add("--references", help="a file, folder or glob of pairs, with a response in --column")
-    add("--prompt_column", help="the column of --references with the prompts (default: prompt)")
+    add("--prompt_column", help="the prompts' column in --references (default: prompt) or --data")
     add("--lowercase", action="store_true", help="ignore letter case in BLEU and chrF")
     group = parser.add_argument_group("attribute accuracy")
     group.add_argument("--classifier", help="Hub id or folder of a classifier other than the guide")
@@ -105,8 +113,8 @@ def _check_flags(parser: common.Parser, args: argparse.Namespace) -> None:
         )
     if not (args.samples or (args.model and args.data)):
         raise ssd_jax.InputError("Give --samples, or both --model and --data. See --help.")
-    if args.prompt_column and not args.references:
-        raise ssd_jax.InputError("--prompt_column goes with --references.")
+    if args.prompt_column and not (args.references or args.model):
+        raise ssd_jax.InputError("--prompt_column goes with --references or --model.")
     if args.gold_column and args.references:
         raise ssd_jax.InputError("Give --gold_column or --references, not both.")
     if bool(args.classifier) != (args.label is not None or bool(args.label_column)):
@@ -114,7 +122,7 @@ def _check_flags(parser: common.Parser, args: argparse.Namespace) -> None:
 
 
 def _score_corpus(args: argparse.Namespace) -> dict[str, Any]:
-    documents = Corpus(file_flags.corpus(args, args.data))
+    documents = Corpus(file_flags.corpus(args, args.data, prompt_column=args.prompt_column or ""))
     texts: list[Any] = list(itertools.islice(documents, MAX_ENTRIES + 1))
     if len(texts) > MAX_ENTRIES:
         raise ssd_jax.InputError(f"--data can have at most {MAX_ENTRIES:,} texts.")
@@ -126,7 +134,14 @@ def _score_corpus(args: argparse.Namespace) -> dict[str, Any]:
     for name, model in models.items():  # before any slow work
         with located(name):
             check_can_score(model)
-    return {name: perplexity_column(model, texts) for name, model in models.items()}
+            if model.responds != bool(args.prompt_column):
+                raise ssd_jax.InputError(
+                    "a model of pairs needs --prompt_column, and no other takes it"
+                )
+    prompts = None
+    if args.prompt_column:
+        prompts, texts = map(list, zip(*texts, strict=True))
+    return {name: perplexity_column(model, texts, prompts) for name, model in models.items()}
 
 
 def _score_samples(args: argparse.Namespace) -> dict[str, Any]:

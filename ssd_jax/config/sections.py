@@ -159,6 +159,11 @@ class ModelConfig:
     )
 
     @property
+    def freezes_head(self) -> bool:
+        """Whether an SSD-LM's pass over clean text stays that of its base model."""
+        return bool(self.adapter_rank) and not self.adapt_context
+
+    @property
     def width_of_a_head(self) -> int:
         return self.head_width or self.width // self.heads
 
@@ -428,6 +433,13 @@ def check_config(values: Mapping[str, Any]) -> Config:
             "The model.rope_ settings need model.positions=rotary.": (
                 model.positions != "rotary"
                 and any(x.startswith("rope_") for x in changed_fields(model))
+            ),
+            "model.rope_original_length needs a rope_factor, and the two frequencies need both.": (
+                (model.rope_original_length and model.rope_factor == 1)
+                or (
+                    not model.rope_original_length
+                    and any(x.endswith("frequency") for x in changed_fields(model))
+                )
             ),
             "model.rope_high_frequency must be above model.rope_low_frequency.": (
                 model.rope_high_frequency <= model.rope_low_frequency

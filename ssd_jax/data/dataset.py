@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,13 +14,14 @@ from ssd_jax.data.pair_rows import PairDataset
 from ssd_jax.data.pairs import Document, Pair, decode_pair, encode_documents, references_of
 from ssd_jax.data.preparation import tokenize
 from ssd_jax.data.rows import Batch, Dataset
-from ssd_jax.data.sources import read_held_out
+from ssd_jax.data.sources import Corpus, has_source, read_held_out
 from ssd_jax.data.tokenizer import Tokenizer
+from ssd_jax.protocols import Example
 from ssd_jax.utils.errors import InputError
 
 log = logging.getLogger(__name__)
 
-_MOST_REFERENCE_TOKENS = 10**7
+_MOST_REFERENCE_TOKENS, _USUAL_WINDOW = 10**7, 1024
 
 
 class TrainingData(NamedTuple):
@@ -65,11 +66,14 @@ def read_text_data(config: Config, tokenizer: Tokenizer | None, cut: bool) -> Tr
         dataset(held_out) if held_out else None,
         fingerprint,
         cache.contents.held_out_bound,
-        _references(own, cache) if data.prompt_column else {},
+        _references(config, own, cache) if data.prompt_column else {},
     )
 
 
-def _references(own: Sequence[Document], cache: TokenCache) -> dict[str, list[str]]:
+def _references(config: Config, own: Sequence[Document], cache: TokenCache) -> dict[str, list[str]]:
+    if not own and config.train.best_by != "loss" and has_source(config.data):
+        bound = bytes.fromhex(cache.contents.held_out_bound)  # decoding may not give the text back
+        own = [each for each in Corpus(config.data) if split.side_digest(each) <= bound]
     pairs = [each for each in own if isinstance(each, Pair)]
     if not own and (held_out := cache.held_out(_MOST_REFERENCE_TOKENS)):
         rows = np.split(held_out.tokens, held_out.ends[:-1])
@@ -102,3 +106,11 @@ def batch_of_texts(
             raise InputError(f"Text {number} takes {size:,} tokens, and the window is {window}.")
     dataset = (Dataset if prompts is None else PairDataset)(documents, window, pack=False)
     return dataset.rows(np.arange(len(texts)))
+
+
+def without_long_padding(batch: Batch) -> Batch:
+    """Narrows the rows of a vast window, such as a Llama's, whose attention would fill memory."""
+    width = -(-int(np.max(batch.examples.length)) // _USUAL_WINDOW) * _USUAL_WINDOW
+    fields: Any = batch.examples
+    narrow: Any = (x[:, :width] if np.ndim(x) == 2 else x for x in fields)
+    return batch._replace(examples=Example(*narrow))

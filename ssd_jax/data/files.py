@@ -5,7 +5,7 @@ import itertools
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ssd_jax.data import objects
 from ssd_jax.data.tables import read_table
@@ -21,7 +21,7 @@ _ARCHIVES = (".zip", ".tar", ".tgz", ".xz", ".bz2", ".zst")
 _FORMATS = "Use plain text, .json, .jsonl, .csv or .tsv, gzipped or not, or .parquet."
 _LINES_LOOKED_AT = 20
 # The Diffusion-LM authors' form of E2E: "name : Aromi | food : Italian||Aromi serves ...".
-_ATTRIBUTES_AND_TEXT = re.compile(r"([^|:]+ : [^|]*(?:\|[^|:]+ : [^|]*)*)\|\|(.*)")
+_ATTRIBUTES_AND_TEXT = re.compile(r"([^|:]+:[^|]*(?:\|[^|:]+:[^|]*)*)\|\|(.*)")
 
 
 class Reading(NamedTuple):
@@ -77,14 +77,14 @@ def read_records(
     if suffix == PARQUET:
         return objects.records_of(objects.parquet_rows(path), columns, lists, has_nulls=True)
     if suffix in (JSON, *JSON_LINES):
-        rows = objects.json_rows(path) if suffix == JSON else objects.json_lines(path)
+        rows = objects.json_rows(path, columns) if suffix == JSON else objects.json_lines(path)
         return objects.records_of(rows, columns, lists)
     if suffix in TABLES:
         return read_table(path, columns, suffix == ".tsv", reading.quoting)
-    if reading.format == "auto":
+    if reading.format == "auto" and reading.text_unit == "line":
         filled = (line.strip() for line in read_lines(path) if not line.isspace())
         first = list(itertools.islice(filled, _LINES_LOOKED_AT))
-        if _ATTRIBUTES_AND_TEXT.fullmatch(first[0]):
+        if all(map(_ATTRIBUTES_AND_TEXT.fullmatch, first)):
             return _attributes_and_texts(path, columns)
         if likely := _likely_format(first, columns):
             name, ending = likely
@@ -97,20 +97,24 @@ def read_records(
 
 def _likely_format(lines: Sequence[str], columns: Sequence[str]) -> tuple[str, str] | None:
     """The name and the ending of the format that a text file's first lines are in, if any."""
-    is_row = [line.startswith(('{"', '["')) and objects.is_json(line) for line in lines]
-    if 2 * sum(is_row) > len(lines):
+    is_row = [re.match(r'[{\[]\s*"', line) and objects.is_json(line) for line in lines]
+    if 2 * sum(map(bool, is_row)) > len(lines):
         return "JSON Lines", "jsonl"
-    if re.match(r'\[\s*\{\s*"|\[\n"|\{\n"', "\n".join(x[:20] for x in lines[:3])):
+    if re.match(r'\[\s*\{\s*"|\[\s*"[^"]*",|\[\n"|\{\n"', "\n".join(x[:500] for x in lines[:3])):
         return "JSON", "json"
-    for delimiter, ending in ("\t", "tsv"), (",", "csv"), (";", "csv"):
-        header = [name.strip('"') for name in lines[0].split(delimiter)]
-        are_names = all(re.fullmatch(r"[^\W\d]\w{0,40}|", name) for name in header)
-        if len(lines) == 1 or not (are_names or delimiter == "\t"):
+    for delimiter in "\t,;|" if len(lines) > 1 else "":
+        quoting: Any = csv.QUOTE_NONE if delimiter == "\t" else csv.QUOTE_MINIMAL
+        header, *rows = csv.reader((x[:5000] for x in lines), delimiter=delimiter, quoting=quoting)
+        if len(header) < 2 or not rows:
             continue
-        quoting = csv.QUOTE_NONE if delimiter == "\t" else csv.QUOTE_MINIMAL
-        rows = csv.reader((line[:10_000] for line in lines), delimiter=delimiter, quoting=quoting)
-        is_even = len(header) > 1 and {len(row) for row in rows} == {len(header)}
-        if is_even or (find_column(header, columns) and len(header) > 1):
+        is_even, is_numbered = (
+            all(len(x) == len(header) for x in rows),
+            all(x[0].isdecimal() for x in rows),
+        )
+        has_names = len(rows) > 1 and all(x.isascii() and x.isidentifier() for x in header)
+        has_column = find_column(header, columns) and max(map(len, header)) <= 40
+        if has_column or (is_even and (delimiter == "\t" or is_numbered or has_names)):
+            ending = "tsv" if delimiter == "\t" else "csv"
             return "a table, whose first row must name its columns", ending
     return None
 
@@ -119,8 +123,11 @@ def _attributes_and_texts(path: Path, columns: Sequence[str]) -> Iterator[Record
     """The attributes get the column and the spelling that they have in E2E's own files."""
     for line, _, place in _plain_text(path, "line"):
         if not (parts := _ATTRIBUTES_AND_TEXT.fullmatch(line.strip())):
-            raise InputError(f"{place} isn't of the form field : value | ...||text, as line 1 is.")
-        pairs = (each.partition(" : ") for each in parts[1].split("|"))
+            raise InputError(
+                f"{place} isn't of the form field : value | ...||text, as the first lines are. "
+                "To read the file as it is, set data.format (or --format) to text."
+            )
+        pairs = (each.partition(":") for each in parts[1].split("|"))
         attributes = ", ".join(f"{field.strip()}[{value.strip()}]" for field, _, value in pairs)
         if find_column(["mr"], columns):
             yield Record(attributes, {"ref": parts[2].strip()}, place)

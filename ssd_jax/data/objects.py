@@ -63,7 +63,7 @@ def json_lines(path: Path) -> Rows:
             yield f"{path}, line {number}", parse_json(path, number, line)
 
 
-def json_rows(path: Path) -> Rows:
+def json_rows(path: Path, columns: Sequence[str]) -> Rows:
     """The entries of an array. Many files named .json are JSON Lines, and are read as that."""
     filled = (line for line in read_lines(path, MAX_JSON_CHARACTERS) if not line.isspace())
     first, *others = itertools.islice(filled, 2)
@@ -75,8 +75,24 @@ def json_rows(path: Path) -> Rows:
         lines.append(line)
         check_length(path, size := size + len(line), MAX_JSON_CHARACTERS)
     whole = parse_json(path, 1, "".join(lines))
-    for number, entry in enumerate(whole if isinstance(whole, list) else [whole], start=1):
-        yield f"{path}, entry {number}", [entry] if isinstance(entry, str) else entry
+    for number, entry in enumerate(_entries(whole, columns), start=1):
+        yield f"{path}, entry {number}", entry
+
+
+def _entries(whole: Any, columns: Sequence[str]) -> Iterable[Any]:
+    """The rows of an array, of an object that wraps one, or of an object of columns."""
+    if not isinstance(whole, dict):
+        return whole if isinstance(whole, list) else [whole]
+    if (name := find_column(whole, columns)) is None:
+        arrays = [x for x in whole.values() if isinstance(x, list) and x and isinstance(x[0], dict)]
+        return arrays[0] if len(arrays) == 1 else [whole]
+    first, values = whole[name], list(whole.values())
+    if isinstance(first, dict) and "text" not in first:  # pandas keys each column by the index
+        if all(isinstance(x, dict) and x.keys() == first.keys() for x in values):
+            return ({column: x[key] for column, x in whole.items()} for key in first)
+    elif all(isinstance(x, list) and len(x) == len(values[0]) for x in values):
+        return (dict(zip(whole, row, strict=True)) for row in zip(*values, strict=True))
+    return [whole]
 
 
 def parquet_rows(path: Path) -> Rows:
@@ -108,11 +124,12 @@ def as_text(value: Any, name: str, place: str) -> str:
 
 def with_nested(fields: dict[str, Any], columns: Sequence[str]) -> dict[str, Any]:
     """If a column is named as outer.inner, such as translation.en, spreads out that object."""
-    outer = {column.partition(".")[0] for column in columns if "." in column}
-    spread = {}
+    spread: dict[str, Any] = {}
     for name, value in fields.items():
-        is_spread = name in outer and isinstance(value, dict)
-        spread |= {f"{name}.{k}": x for k, x in value.items()} if is_spread else {name: value}
+        if isinstance(value, dict) and any(column.startswith(f"{name}.") for column in columns):
+            spread |= with_nested({f"{name}.{key}": x for key, x in value.items()}, columns)
+        else:
+            spread[name] = value
     return spread
 
 
@@ -121,6 +138,7 @@ def records_of(
 ) -> Iterator[Record]:
     """With `has_nulls`, as in a table, a null stands for an empty cell."""
     for place, fields in rows:
+        fields = [fields] if isinstance(fields, str) else fields
         if isinstance(fields, list) and [type(each) for each in fields] == [str]:
             fields = {columns[0]: fields[0]}  # as the Diffusion-LM authors keep ROCStories
         if not isinstance(fields, dict):

@@ -152,7 +152,7 @@ def _update(
 
     documents = iter(corpus)
     opening = split.opening(documents)
-    bound = split.held_out_bound(opening, config.data.held_out_fraction)
+    bound = corpus.held_out_bound(opening)
     trained_with = None if tokenizer else dataclasses.asdict(config.tokenizer)
     if tokenizer is None:
         training = (each for each in opening if split.side_digest(each) > bound)

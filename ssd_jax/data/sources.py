@@ -16,6 +16,7 @@ from typing import Any
 
 from ssd_jax.config.rules import changed_fields
 from ssd_jax.config.sections import DataConfig
+from ssd_jax.data import split
 from ssd_jax.data.files import JSON, SUFFIXES, Reading, local_path, read_records
 from ssd_jax.data.objects import as_text, with_nested
 from ssd_jax.data.pairs import Document, Pair, swapped, values_of
@@ -36,7 +37,7 @@ from ssd_jax.utils.files import user_path
 log = logging.getLogger(__name__)
 
 _LATER_SETTINGS = "format", "quoting", "prompt_column", "swap_fields"
-_PAIRS_WITH_ALL_VALUES, _MOST_HELD_OUT = 10**5, 10**6
+_MOST_HELD_OUT = 10**6
 
 
 def has_source(config: DataConfig) -> bool:
@@ -83,10 +84,22 @@ class Corpus:
         if not self._config.swap_fields:
             yield from self._documents()
             return
-        pairs: Any = self._documents
-        first = list(itertools.islice(pairs(), _PAIRS_WITH_ALL_VALUES))
-        values, rng = values_of(self._config.swap_fields, first), random.Random(0)
-        yield from (swapped(pair, values, rng) for pair in pairs())
+        (values, bound), rng = self._before_swapping, random.Random(0)
+        for pair in self._documents():
+            changed = swapped(pair, values, rng)  # type: ignore[arg-type]
+            yield pair if min(map(split.side_digest, (pair, changed))) <= bound else changed
+
+    def held_out_bound(self, opening: Sequence[Document]) -> bytes:
+        """Swapping changes no held-out pair, and moves none from one side to the other."""
+        if self._config.swap_fields:
+            return self._before_swapping[1]
+        return split.held_out_bound(opening, self._config.held_out_fraction)
+
+    @functools.cached_property
+    def _before_swapping(self) -> tuple[dict[str, list[str]], bytes]:
+        opening: Any = split.opening(self._documents())
+        bound = split.held_out_bound(opening, self._config.held_out_fraction)
+        return values_of(self._config.swap_fields, opening), bound
 
     def _documents(self) -> Iterator[Document]:
         config = self._config
@@ -172,7 +185,9 @@ def _files_in(folder: Path, suffixes: Sequence[str]) -> list[Path]:
     files = sorted(path for path in paths if path.is_file())
     kept = [path for path in files if format_of(path) in suffixes]
     # Beside files of another format, a .json is seldom text, and mostly describes them.
-    kept = [path for path in kept if format_of(path) != JSON or is_gzipped(path)] or kept
+    plain = [path for path in kept if format_of(path) != JSON or is_gzipped(path)]
+    has_text = any(path.stem.lower() != "readme" for path in plain)
+    kept = plain if has_text else sorted(set(kept) - set(plain)) or plain
     if others := sorted(set(files) - set(kept)):
         log.warning("Skipped %d files of other kinds, such as %s.", len(others), others[0])
     return kept

@@ -21,7 +21,8 @@ def read_table(path: Path, columns: Sequence[str], is_tsv: bool, quoting: str) -
     first_line = next((line for line in read_lines(path) if re.search(r"[^\s,;]", line)), "")
     # With one column the header has no separator, and the first of these is assumed.
     unquoted = re.sub(r'"[^"]*"', "", first_line)
-    delimiter = max("\t,;" if is_tsv else ",;\t", key=unquoted.count)
+    delimiter = max("\t,;|" if is_tsv else ",;\t|", key=unquoted.count)
+    delimiter = "\t" if is_tsv and "\t" in unquoted else delimiter
     if quoting == "auto":
         has_quoting = delimiter != "\t" or '"' in first_line
         quoting = "csv" if has_quoting else _quoting_of_tsv(path, 1 + first_line.count("\t"))
@@ -79,23 +80,24 @@ def _quoting_of_tsv(path: Path, width: int) -> str:
             yield line
 
     reader = csv.reader(noted(), delimiter="\t", strict=True)
-    merged, enclosed, has_bare_quote = 0, 0, False  # the first two are line numbers
+    merged, doubtful, has_bare_quote = 0, 0, False  # the first two are line numbers
     try:
         for cells in reader:
             plain = [line.removesuffix("\n").split("\t") for line in lines if not line.isspace()]
             has_quote, first = '"' in "".join(cells), reader.line_num - len(lines) + 1
+            fit = [len(each) == width for each in plain]
             if plain in ([cells], []):
                 has_bare_quote |= has_quote
-            elif any(len(each) != width for each in plain) or (
-                has_quote and '""' in "".join(lines)
-            ):
-                return "csv"
+            elif not all(fit) or (has_quote and '""' in "".join(lines)):
+                if not (len(fit) > 1 and width > 1 and fit[0] and fit[-1]):
+                    return "csv"
+                doubtful = doubtful or first
             elif has_quote or len(cells) != width:
                 has_bare_quote = True
             elif len(lines) > 1:
                 merged = merged or first
             elif "," not in lines[0]:  # Excel quotes a cell for that
-                enclosed = enclosed or first * any(cells)
+                doubtful = doubtful or first * any(cells)
             lines.clear()
     except csv.Error:
         return "none"
@@ -106,6 +108,6 @@ def _quoting_of_tsv(path: Path, width: int) -> str:
             f"{path}, line {merged} opens a double quote that a later line closes, and each of "
             f"those lines would also do as a row. {_EITHER_WAY}"
         )
-    if line := merged or enclosed:
+    if line := merged or doubtful:
         log.warning(f"{path}, line {line}: the double quotes are taken as a cell's. {_EITHER_WAY}")
     return "csv"

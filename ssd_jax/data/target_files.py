@@ -90,7 +90,7 @@ def _rows(path: Path) -> Iterator[tuple[str, Any]]:
         yield from _entries(parse_json(path, 1, "".join(read_lines(path))))
     else:
         for number, line in enumerate(read_lines(path), start=1):
-            if text := line.strip():
+            if (text := line.strip()) and not text.startswith("# "):
                 value = parse_json(path, number, text) if _is_meant_as_json(text) else text
                 yield f"line {number}", value
 
@@ -110,7 +110,9 @@ def _entries(whole: Any) -> Iterator[tuple[str, Any]]:
     """Yields the targets in one JSON value: aNLG's objects by id, a list, or a single target."""
     if isinstance(whole, dict) and all(isinstance(x, dict) and "obs1" in x for x in whole.values()):
         yield from ((f"entry {key}", {"id": key, **each}) for key, each in whole.items())
-    elif isinstance(whole, list) and all("=" in x for x in whole if isinstance(x, str)):
+    elif isinstance(whole, list) and all(
+        "=" in x or GAP.search(x) for x in whole if isinstance(x, str)
+    ):
         yield from ((f"entry {number}", each) for number, each in enumerate(whole, start=1))
     else:
         yield "line 1", whole

@@ -23,9 +23,11 @@ _SIDES = ["left", "right"], ["obs1", "obs2"]
 _FIELD_NAMES = {"price": "pricerange", "type": "eattype"}  # the authors' names for E2E's
 GAP = re.compile("_{3,}")
 _ALL_KEYS = tuple(itertools.chain(*_KEYS.values()))
-_BETWEEN_PARTS = re.compile(rf"\s(?=(?:{'|'.join(_ALL_KEYS)})=)")
+_BETWEEN_PARTS = re.compile(rf"\s(?=(?:{'|'.join(_ALL_KEYS)})=)", re.IGNORECASE)
 # After a sentence or a tree, a field may have two words, as "customer rating" has.
-_BEFORE_ATTRIBUTE = re.compile(r"(?<=[.!?)])\s+(?=\w+ \w+=)|\s(?=\w[\w-]*=)")
+_BEFORE_ATTRIBUTE = re.compile(
+    r"(?:(?<=[.!?)।])\s+|(?<=[。！？]))(?=\w[\w-]*(?: \w+)? ?=)|\s(?=\w[\w-]*=)"
+)
 _LONGEST = 10**5  # characters of a typed target
 
 
@@ -133,7 +135,8 @@ def _parts(text: str) -> Iterator[str]:
             )
         start = gaps[-1] if gaps else part.rfind(")") + 1 if looks_like_a_tree(body) else len(name)
         is_other = gaps or looks_like_a_tree(body) or key not in ("", *_KEYS["attribute"])
-        if is_other and (found := _BEFORE_ATTRIBUTE.search(part, start)):
+        is_sentence = gaps and part.endswith((".", "!", "?"))  # as in "Solve ___ for x=3."
+        if is_other and not is_sentence and (found := _BEFORE_ATTRIBUTE.search(part, start)):
             yield from (part[: found.start()].strip(), f"attribute={part[found.end() :]}")
         else:
             yield part

@@ -167,8 +167,12 @@ class Tokenizer:
     @functools.cached_property
     def follows_a_space(self) -> Bool[np.ndarray, " vocab"]:
         """The tokens that a prompt's final space may stand before. The end token is one."""
-        pieces = map(self.piece, range(self.vocab_size))
-        found = np.array([x[:1] == " " and not words.closes(x[1:2].strip("-")) for x in pieces])
+
+        def may_follow(piece: str) -> bool:
+            is_spaced = piece[:1] == " " and not words.closes(piece[1:2].strip("-"))
+            return is_spaced or words.lacks_spaces(piece[:1]) or piece[:1] == "\ufffd"
+
+        found = np.array([may_follow(self.piece(id_)) for id_ in range(self.vocab_size)])
         found |= not found.any()
         found[self.end_id] = True
         return found
@@ -243,8 +247,8 @@ def _train(config: TokenizerConfig, documents: Sequence[str]) -> Tokenizer:
             special_tokens=[_START, _END, words.UNKNOWN],
             show_progress=False,
         )
-        # Counted as a word too, it would get a second id. In its place, nothing else is cut anew.
-        documents = [text.replace(words.UNKNOWN, "0") for text in documents]
+        # Counted as a word too, it would get a second id.
+        documents = [re.sub(f" ?{words.UNKNOWN}", "", text) for text in documents]
     steps: list[normalizers.Normalizer] = [normalizers.NFC()]
     if config.tidy_spaces:
         steps.append(normalizers.Replace(Regex(r"\s+"), " "))

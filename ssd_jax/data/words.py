@@ -15,7 +15,8 @@ UNKNOWN = "<unk>"  # as WikiText and the Penn Treebank spell a word that they le
 _SCRIPTS_WITH_NO_SPACES = "Han Hiragana Katakana Thai Lao Khmer Myanmar Tai_Tham Javanese Yi"
 _UNSPACED = "[ー" + "".join(rf"\p{{{name}}}" for name in _SCRIPTS_WITH_NO_SPACES.split()) + "]"
 _WIDE_MARK = "[、。〈-】〔-〟・！（），：；？]"  # punctuation that takes no space either
-_IN_A_WORD = "\\p{M}\u200c\u200d"  # combining marks, and the joiners of Persian and Indic spelling
+_FOREIGN_MARK = "(?![\0-\u00ff\u2000-\u206f])\\p{P}"  # punctuation that English doesn't use
+_IN_A_WORD = "\\p{M}\u00ad\u200c\u200d"  # combining marks, the soft hyphen and the joiners
 _CHARACTER = rf"{_UNSPACED}\p{{M}}*"
 _LETTER = rf"(?:(?!{_UNSPACED})[\p{{L}}\p{{N}}_{_IN_A_WORD}])"
 _MARK = r"(?=\S)\X"  # one grapheme, so that an emoji stays whole
@@ -24,7 +25,7 @@ _CLITIC = r"n['’]t\b|['’](?:s|re|ve|ll|d|m)\b"
 WORD = rf"{_CHARACTER}|{_LETTER}+|{_MARK}"
 SPELLED_WORD = rf"{_CHARACTER}|{_LETTER}+(?:['’-]{_LETTER}+)*|{_MARK}"  # as "don't" or "well-run"
 TREEBANK_WORD = rf"{UNKNOWN}|{_LETTER}+(?=n['’]t\b)|{_CLITIC}|\d+(?:[.,]\d+)+|{WORD}"
-_CLOSING = rf"[.,;:!?%)\]।॥،؛؟-]|{_CLITIC}"
+_CLOSING = rf"[.,;:!?%)\]।॥،؛؟۔።։-]|{_CLITIC}"
 NO_SPACE = rf" (?={_CLOSING}|{_UNSPACED}|{_WIDE_MARK})|(?<=[£$€(\[-]|{_UNSPACED}|{_WIDE_MARK}) "
 
 # GPT-2's pieces, each with the space before it, except that a combining mark doesn't end one.
@@ -66,6 +67,12 @@ def closes(text: str) -> bool:
     return bool(regex.match(_CLOSING, text))
 
 
+def needs_space(before: str, after: str) -> bool:
+    """Whether two texts, of which the first is not empty, have a space between them."""
+    opens = regex.search(r"""(?:(?:^|\s)["']|[\s/\p{Ps}\p{Pi}])\Z""", before[-2:])
+    return not opens and spaces_after([before[-1], after])[0]
+
+
 def is_letter(character: str) -> bool:
     """Whether two such characters, side by side, are in one word."""
     return bool(regex.fullmatch(_LETTER, character))
@@ -82,8 +89,6 @@ def lacks_spaces(text: str) -> bool:
 
 
 def spaced(text: str) -> str:
-    """Puts spaces round the words of scripts that have none, for metrics that split at spaces."""
-    text = composed(text)
-    if not lacks_spaces(text):
-        return text
-    return " ".join(regex.sub(rf"{_CHARACTER}|{_WIDE_MARK}", r" \g<0> ", text).split())
+    """For metrics made for English: spaces out other scripts' marks, and words with no spaces."""
+    cut, count = regex.subn(rf"{_CHARACTER}|{_FOREIGN_MARK}", r" \g<0> ", text := composed(text))
+    return " ".join(cut.split()) if count else text

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ssd_jax.data.files import JSON, JSON_LINES, PARQUET, TABLES, USUAL, Reading, read_records
-from ssd_jax.data.objects import as_text
+from ssd_jax.data.objects import as_text, with_nested
 from ssd_jax.data.parser import MOST_WORDS
 from ssd_jax.data.prompts import PROMPT_COLUMNS
 from ssd_jax.data.targets import Target, check_controls, parse_target
@@ -143,7 +143,10 @@ def entries_of(
     needs_gold = gold_column or any(find_column(x.other_fields, gold_columns) for x in records)
 
     def entry(record: Record) -> Entry:
-        fields, place = record.other_fields, record.place
+        fields, place = (
+            with_nested(record.other_fields, [*gold_columns, label_column or ""]),
+            record.place,
+        )
 
         def field(names: Sequence[str], needed: object, default: Any = None) -> Any:
             name = find_column(fields, names)

@@ -98,7 +98,9 @@ def check_can_score(model: Model) -> None:
         model.family.next_token_model(model)
 
 
-def perplexity_column(model: Model, texts: Sequence[str]) -> dict[str, Any]:
+def perplexity_column(
+    model: Model, texts: Sequence[str], prompts: Sequence[str] | None = None
+) -> dict[str, Any]:
     """A column of `evaluate`'s report: the model's own perplexity on the texts, or a bound."""
     is_bound = model.family.likelihood_bound(model) is not None
     given, window = len(texts), model.config.model.max_length
@@ -107,7 +109,9 @@ def perplexity_column(model: Model, texts: Sequence[str]) -> dict[str, Any]:
         texts = [text for text, row in zip(texts, rows, strict=True) if len(row) + 2 <= window]
     with progress_bar() as bar:
         advance = functools.partial(bar.advance, bar.add_task("", total=1))
-        log_probs, counts = (bounded if is_bound else exact)(model, texts, advance=advance)
+        log_probs, counts = (
+            bounded(model, texts, 0, advance) if is_bound else exact(model, texts, prompts, advance)
+        )
     if not counts.any():
         raise InputError("There is nothing to score: every text is empty, or too long for a bound.")
     suffix, sizes = "_bound" * is_bound, [len(text.encode()) for text in texts]

@@ -99,6 +99,8 @@ class BaseFamily(Family):
         return pretrained.outline(config, self.pretrained_tasks)
 
     def start(self, config: Config, resumed: StoredModel | None) -> TrainingStart:
+        if config.model.adapter_rank and "causal LM" not in self.pretrained_tasks:
+            raise InputError(f"A model of the family {self.name} takes no model.adapter_rank.")
         if config.data.prompt_column and config.data.pack and not self._keeps_pairs_apart(config):
             raise InputError(
                 f"The objective of {self.name} may let packed pairs see each other. Set "
@@ -182,7 +184,8 @@ class TextFamily(BaseFamily):
         if guides := [each for each in request.guides if each.steers]:
             block = sampler.block_size, model.tokenizer.vocab_size
             states = first_states(guides, len(request.prompts), block)
-            found.append((LogitGuidance.create(guides, model.tokenizer, sampler), states))
+            guidance = LogitGuidance.create(guides, model.tokenizer, sampler, model.responds)
+            found.append((guidance, states))
         tokenizer = model.tokenizer
         prompts = [""] * len(request.prompts) if model.responds else request.prompts
         owes = np.array([tokenizer.owes_space(prompt) for prompt in prompts])

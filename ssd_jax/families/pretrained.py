@@ -4,8 +4,10 @@ import dataclasses
 import logging
 from collections.abc import Sequence
 
+from ssd_jax.config.rules import updated
 from ssd_jax.config.sections import Config, ModelConfig, SampleConfig
 from ssd_jax.data.tokenizer import Tokenizer, from_hub
+from ssd_jax.nn.adapters import merged
 from ssd_jax.nn.rope import Rope
 from ssd_jax.storage.architectures import Task, is_causal
 from ssd_jax.storage.card import as_base_model, public_name
@@ -69,6 +71,11 @@ def read(config: Config, tasks: Sequence[Task], families: Sequence[str | None]) 
 
     model = found.config.model
     weights = {key: x.astype("float32", copy=False) for key, x in found.weights.items()}
+    if model.family == "autoregressive" and model.adapter_rank:
+        weights, found = (
+            merged(weights),
+            found._replace(config=updated(found.config, {"model": {"adapter_rank": 0}})),
+        )
     if _POSITIONS in weights:
         _check_window(config, model)
         weights[_POSITIONS] = weights[_POSITIONS][: config.model.max_length]

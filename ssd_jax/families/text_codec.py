@@ -46,6 +46,13 @@ def warn_of_prompts(contexts: list[list[int]], room: int, unknown: int | None) -
             log.warning("Prompts %s: number %s (%d in all).", loss, shown, len(numbers))
 
 
+def warn_of_long_response() -> None:
+    log.warning(
+        "A prompt and its response didn't fit the model's window together, so that response may "
+        "be poor. Shorten the prompt, or train with a larger model.max_length."
+    )
+
+
 class TextCodec:
     """If `strided`, a long prompt is cut where `context_start` puts the window."""
 
@@ -114,6 +121,10 @@ class ResponseCodec(TextCodec):
         self, model: Model, request: GenerationRequest, block_size: int, strided: bool = False
     ) -> None:
         super().__init__(model, request, block_size, strided)
+        self._window, self._warn_of_length = (
+            model.config.model.max_length,
+            functools.cache(warn_of_long_response),
+        )
         kept = min(max(model.config.model.max_length // 2, 2), self.longest_context)
         self._cuts = [len(x) - kept if len(x) > self.longest_context else 0 for x in self._contexts]
 
@@ -127,5 +138,7 @@ class ResponseCodec(TextCodec):
     def decode(self, continuation: Continuation) -> Sample:
         index, tokens, start = continuation.prompt, continuation.tokens, self._tokenizer.start_id
         text = self._tokenizer.decode([x for x in tokens if x != start]).removeprefix(" ")
+        if len(self.context(continuation)) + len(tokens) > self._window:
+            self._warn_of_length()
         own = continuation.ended, self._cuts[index], continuation.calls
         return Sample(self._prompts[index], text, tokens, *own, is_response=True)

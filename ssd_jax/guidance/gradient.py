@@ -85,8 +85,17 @@ class GradientGuidance(struct.PyTreeNode):
 class LogitGuidance(GradientGuidance):
     """The gradients of several guides are taken at the same logits, and summed."""
 
+    # In a model of pairs, the token before a response. Guides don't see the prompt before it.
+    separator: int | None = struct.field(pytree_node=False, default=None)
+
     @classmethod
-    def create(cls, specs: Sequence[GuideSpec], tokenizer: Tokenizer, sampler: AnySampler) -> Self:
+    def create(
+        cls,
+        specs: Sequence[GuideSpec],
+        tokenizer: Tokenizer,
+        sampler: AnySampler,
+        responds: bool = False,
+    ) -> Self:
         guides = []
         for spec in specs:
             # Without a cache, the context is padded very little already.
@@ -98,11 +107,15 @@ class LogitGuidance(GradientGuidance):
             if spec.is_automatic:
                 guide = _economical(guide, sampler, bool(scorer))
             guides.append(guide.replace(trims_context=trims))
-        return cls(tuple(guides))
+        return cls(tuple(guides), tokenizer.start_id if responds else None)
 
     def __call__(
         self, prediction: TokenPrediction, step: Step, states: tuple[GuideState, ...]
     ) -> tuple[TokenPrediction, tuple[GuideState, ...]]:
+        if self.separator is not None:
+            step = step._replace(
+                context=step.context.without_first(step.context.index_of(self.separator))
+            )
         shifts, after = zip(
             *(_shift(x, prediction, step, own) for x, own in zip(self.guides, states, strict=True)),
             strict=True,

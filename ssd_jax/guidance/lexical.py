@@ -135,8 +135,9 @@ def _words(kind: str, given: Words, tokenizer: Tokenizer) -> list[str]:
     words = [" ".join(_text(f"A {kind} word", word, tokenizer).split()) for word in listed]
     if not all(words):
         raise InputError(f"A {kind} word can't be empty.")
-    # A ban holds as typed too, since other tokens may spell it that way.
-    typed = words if kind == "banned" else []
+    # A ban holds as typed too, and with the other apostrophe or a no-break space.
+    alike = ("'", "’"), ("’", "'"), (" ", "\u00a0"), ("", "")
+    typed = [word.replace(*pair) for word in words for pair in alike] if kind == "banned" else []
     return sorted({*typed, *(_spelled(word, tokenizer).strip() or word for word in words)})
 
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from jaxtyping import Bool, Int
 
-from ssd_jax.data.words import composed, is_letter, spaces_after
+from ssd_jax.data.words import composed, is_letter, needs_space
 from ssd_jax.utils.errors import InputError
 
 DEAD, DONE, START = range(3)  # a rule is broken; the text has ended; nothing is written yet
@@ -187,10 +187,8 @@ class Template:
             raise InputError(f"A template can have at most {MAX_STATES:,} bytes.")
 
     def start(self, prompt: str) -> Hashable:
-        last = prompt[-1:]
-        is_open = is_letter(last) or (last and last in ".,;:!?%)]”")
-        needs_space = last == " " or (is_open and spaces_after([last, self.opening])[0])
-        return frozenset([0] if needs_space else [0, 1])
+        is_owed = prompt.endswith(" ") or (prompt and needs_space(prompt, self.opening))
+        return frozenset([0] if is_owed else [0, 1])
 
     def read(self, state: frozenset[int], symbol: int) -> Hashable:
         reached, byte = set(), symbol % 256

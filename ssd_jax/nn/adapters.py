@@ -7,6 +7,7 @@ from jaxtyping import Array, Bool, Float
 
 from ssd_jax.config.sections import ModelConfig
 from ssd_jax.nn.layers import project
+from ssd_jax.nn.weights import Weights
 
 Adapted = Bool[Array, " length"] | None  # where the adapters act; None is nowhere
 
@@ -28,10 +29,11 @@ class Adaptable(nnx.Module):
 
     def add_adapters(self, config: ModelConfig, rngs: nnx.Rngs) -> None:
         if config.adapter_rank:
-            maps = ((k, x) for k, x in nnx.iter_children(self) if isinstance(x, nnx.Linear))
-            self.adapters = nnx.Dict(
-                {name: Adapter(config, x.in_features, x.out_features, rngs) for name, x in maps}
-            )
+            self.adapters: nnx.Dict[Adapter] = nnx.Dict()
+            for name, child in list(nnx.iter_children(self)):
+                if isinstance(child, nnx.Linear):
+                    sizes = child.in_features, child.out_features
+                    self.adapters[str(name)] = Adapter(config, *sizes, rngs)
 
     def mapped(
         self, name: str, x: Float[Array, "length inputs"], adapted: Adapted
@@ -40,3 +42,12 @@ class Adaptable(nnx.Module):
         if adapted is None:
             return y
         return y + jnp.where(adapted[:, None], self.adapters[name](x), 0).astype(y.dtype)
+
+
+def merged(weights: Weights) -> Weights:
+    """Adds each layer's adapters into their kernels, for a model whose adapters always act."""
+    result = {name: x for name, x in weights.items() if ".adapters." not in name}
+    for stem in (name.removesuffix(".down") for name in weights if name.endswith(".down")):
+        kernel = stem.replace(".adapters.", ".") + ".kernel"
+        result[kernel] = result[kernel] + weights[f"{stem}.down"] @ weights[f"{stem}.up"]
+    return result

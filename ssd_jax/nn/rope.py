@@ -52,7 +52,7 @@ def apply_rope(
     if window <= _LONGEST_TABLE:
         cos, sin = jnp.take(_table(rope, window, half), positions[None], axis=1, mode="clip")
     else:
-        angles = jnp.outer(positions, rope.frequencies(half).astype(np.float32))[None]
+        angles = jnp.outer(positions, jnp.asarray(rope.frequencies(half), jnp.float32))[None]
         cos, sin = jnp.cos(angles), jnp.sin(angles)
     first, second = x[..., :half], x[..., half:]
     rotated = [first * cos - second * sin, second * cos + first * sin]

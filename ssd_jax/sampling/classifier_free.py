@@ -6,7 +6,6 @@ free + scale · (prompted − free).
 
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from flax import struct
 from jaxtyping import Array, Float, Int
@@ -51,16 +50,14 @@ class _Twice(struct.PyTreeNode):
     caches_context = property(lambda self: self.inner.caches_context)
 
     def _prompt_lengths(self, context: Context) -> Int[Array, " batch"]:
-        places = jnp.arange(context.tokens.shape[1])[None]
-        is_separator = (context.tokens == self.separator) & (places < context.lengths[:, None])
-        return jnp.where(is_separator, places - 1, 0).max(axis=1, initial=0)
+        return jnp.maximum(context.index_of(self.separator) - 1, 0)
 
     def _unprompted(self, context: Context) -> Context:
         """The context as prompt dropout leaves it: two start tokens, and the response so far."""
-        cut = self._prompt_lengths(context)
-        tokens = jax.vmap(jnp.roll)(context.tokens, -cut)
-        first = jnp.where(cut > 0, self.separator, tokens[:, 0])
-        return Context(tokens.at[:, 0].set(first), context.lengths - cut)
+        tokens, lengths = context.without_first(cut := self._prompt_lengths(context))
+        return Context(
+            tokens.at[:, 0].set(jnp.where(cut > 0, self.separator, tokens[:, 0])), lengths
+        )
 
     def _mixed(self, prompted: Any, free: Any) -> TokenPrediction:
         if not isinstance(prompted, TokenPrediction):

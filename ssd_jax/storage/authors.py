@@ -1,15 +1,18 @@
 """The SSD-LM authors' checkpoint: a RoBERTa masked LM, and two more layers in files beside it."""
 
 import dataclasses
+import logging
 
 import numpy as np
 
 from ssd_jax.config.sections import Config, DataConfig, DiffusionConfig, SampleConfig
 from ssd_jax.nn.weights import check_shapes
 from ssd_jax.storage.pretrained import read_pretrained
-from ssd_jax.storage.source import Source, read_tensors
+from ssd_jax.storage.source import Source, Unreachable, read_tensors
 from ssd_jax.storage.stored import StoredModel
 from ssd_jax.utils.errors import InputError
+
+log = logging.getLogger(__name__)
 
 _SIMPLEX_LAYER, _TIME_LAYER = "embed_sum_layer.pt", "timestep_layer.pt"
 
@@ -30,7 +33,11 @@ _SAMPLE = SampleConfig(max_new_tokens=50, steps=1000, placement="uniform", early
 
 def is_authors_layout(source: Source) -> bool:
     is_roberta = source.config()["model_type"] == "roberta"
-    return is_roberta and any(source.find(file) for file in (_SIMPLEX_LAYER, _TIME_LAYER))
+    try:
+        return is_roberta and any(source.find(file) for file in (_SIMPLEX_LAYER, _TIME_LAYER))
+    except Unreachable:
+        log.warning(f"There is no connection to the Hub, so {source} is taken for a plain RoBERTa.")
+        return False
 
 
 def read_authors(source: Source) -> StoredModel:

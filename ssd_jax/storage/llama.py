@@ -23,6 +23,7 @@ def llama_fields(source: object, theirs: Any) -> dict[str, Any]:
         raise InputError(
             f"{source} has the rotary scaling {kind!r}. Only linear and llama3 are supported."
         )
+    scaling = {} if rope.get("factor") == 1 else _ROPE_FIELDS[kind]
     has_bias = getattr(theirs, "attention_bias", False)
     if has_bias != getattr(theirs, "mlp_bias", False):
         raise InputError(
@@ -41,5 +42,5 @@ def llama_fields(source: object, theirs: Any) -> dict[str, Any]:
         "head_width": getattr(theirs, "head_dim", None) or 0,
         "positions": "rotary",
         "rope_base": rope["rope_theta"],
-        **{ours: rope[name] for ours, name in _ROPE_FIELDS[kind].items()},
+        **{ours: rope[name] for ours, name in scaling.items()},
     }

@@ -1,5 +1,6 @@
 """From prompts or targets to a Diffusion-LM's known positions, and from its tokens to samples."""
 
+import functools
 import itertools
 import logging
 
@@ -8,7 +9,7 @@ from ssd_jax.data.targets import Target
 from ssd_jax.data.words import join_words, spaces_after
 from ssd_jax.families.embedding.layout import SequenceLayout
 from ssd_jax.families.embedding.sampler import AFTER_A_SPACE, ANYTHING
-from ssd_jax.families.text_codec import warn_of_prompts
+from ssd_jax.families.text_codec import warn_of_long_response, warn_of_prompts
 from ssd_jax.protocols import Continuation, GenerationRequest, Model, Sample
 from ssd_jax.utils.errors import InputError, located
 
@@ -93,6 +94,7 @@ class SequenceResponseCodec:
         whole = [prompt_context(model.tokenizer, prompt) for prompt in request.prompts]
         self._cuts = [len(x) - window // 2 if len(x) > window - 2 else 0 for x in whole]
         self._contexts = [x[:1] + x[1 + cut :] for x, cut in zip(whole, self._cuts, strict=True)]
+        self._warn_of_length = functools.cache(warn_of_long_response)
         warn_of_prompts(whole, window - 2, model.tokenizer.unknown_id)
 
     def context(self, continuation: Continuation) -> list[int]:
@@ -107,6 +109,8 @@ class SequenceResponseCodec:
         marks = tokenizer.start_id, tokenizer.end_id, tokenizer.vocab_size
         after = continuation.tokens[len(self._contexts[index]) :]
         whole = list(itertools.takewhile(lambda token: token not in marks, after))
+        if len(whole) == len(after):
+            self._warn_of_length()
         words = tokenizer.words(tokens := whole[: self._request.settings.max_new_tokens])
         own = len(tokens) == len(whole) < len(after), self._cuts[index], continuation.calls
         prompt = self._request.prompts[index]

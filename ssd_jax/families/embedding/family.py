@@ -64,7 +64,6 @@ class EmbeddingFamily(BaseFamily):
         refuse_conflicts(
             {
                 "Diffusion-LM takes one document to a row. Set data.pack=false.": config.data.pack,
-                "Diffusion-LM takes no model.adapter_rank.": config.model.adapter_rank,
                 "Diffusion-LM needs model.max_length of 3 or more: a start, a word and an end.": (
                     config.model.max_length < 3
                 ),

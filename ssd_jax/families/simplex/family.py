@@ -50,6 +50,15 @@ def _uses_head(settings: SampleConfig) -> bool:
     return settings.verify or settings.next_token
 
 
+def _warn_of_sliding(model: Model, request: GenerationRequest) -> None:
+    longest = max(map(len, model.tokenizer.encode(request.prompts)), default=0)
+    if 1 + longest + request.settings.max_new_tokens > (window := model.config.model.max_length):
+        log.warning(
+            f"Past the window of {window} tokens, the head loses context that its base model may "
+            "keep, so their texts may differ there."
+        )
+
+
 class SimplexFamily(TextFamily):
     """SSD-LM (Han, Kumar and Tsvetkov, arXiv 2210.17432)."""
 
@@ -64,6 +73,8 @@ class SimplexFamily(TextFamily):
         diffusion = config.diffusion
         schedule_of(diffusion)
         check_block_size("diffusion.block_size", diffusion.block_size, config.model.max_length)
+        if config.model.freezes_head and diffusion.next_token_weight not in (0, 1):
+            raise InputError("The head is frozen, so diffusion.next_token_weight is 1, or else 0.")
         if diffusion.all_blocks and diffusion.context == "bidirectional":
             raise InputError(
                 "A bidirectional context would show the blocks their own tokens. "
@@ -103,6 +114,9 @@ class SimplexFamily(TextFamily):
                 f"verify and next_token can't be used: {_WHY_NO_HEAD}": (
                     _uses_head(settings) and not config.diffusion.next_token_weight
                 ),
+                "The head is frozen, so it can't learn pairs. Set model.adapt_context=true.": (
+                    _uses_head(settings) and config.data.prompt_column and config.model.freezes_head
+                ),
                 "multi_hot is for diffusion, so it can't go with verify or next_token.": (
                     settings.projection == "multi_hot" and _uses_head(settings)
                 ),
@@ -120,6 +134,8 @@ class SimplexFamily(TextFamily):
             warn_of_idle(request, _OF_DIFFUSION, "with verify or next_token")
             if not all(guide.has_default_steps for guide in request.guides):
                 log.warning("A guide's during and every don't apply with verify or next_token.")
+            if model.config.model.freezes_head:
+                _warn_of_sliding(model, request)
         if not request.settings.verify:
             warn_of_idle(request, ["draft_length"], "without verify")
         return super().check_request(model, request)
@@ -146,6 +162,11 @@ class SimplexFamily(TextFamily):
                 f"Adapters are for a causal model, and {config.model.init_from} isn't one. "
                 "Set model.adapter_rank=0."
             )
+        for name in ("adapter_rank", "adapt_context") if theirs.model.adapter_rank else ():
+            if (value := getattr(theirs.model, name)) and value != getattr(config.model, name):
+                raise InputError(
+                    f"To start from {config.model.init_from}, set model.{name}={value}."
+                )
         if scale != config.diffusion.simplex_scale and not is_causal:
             raise InputError(
                 f"To start from {config.model.init_from}, set diffusion.simplex_scale={scale}."

@@ -47,7 +47,7 @@ class SimplexObjective:
         self.levels = schedule.levels(
             diffusion.timesteps, diffusion.placement, vocab_size, schedule.schedule_of(diffusion)
         )
-        self.is_head_frozen = bool(config.model.adapter_rank) and not config.model.adapt_context
+        self.is_head_frozen = config.model.freezes_head
         self.longest_context = config.model.max_length - self.diffusion.block_size
         blocks_in_row = -(-self.longest_context // self.diffusion.block_size)
         self.blocks = blocks_in_row if self.diffusion.all_blocks else 1
