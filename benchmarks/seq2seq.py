@@ -1,6 +1,6 @@
 """Scores models that describe a restaurant from its attributes, on E2E's development set.
 
-    python -m benchmarks.seq2seq devset.csv demo-e2e [MORE_MODELS] [--settings cfg_scale=1.5 ...]
+    python -m benchmarks.seq2seq trainset.csv devset.csv demo-e2e [MORE_MODELS] [--settings cfg_scale=1.5 ...]
 
 Attributes are checked by patterns, which approximate a reader. The human references show how often
 those err, or people do.
@@ -8,8 +8,8 @@ those err, or people do.
 
 import argparse
 import ast
+import collections
 import re
-import time
 from collections.abc import Sequence
 
 import numpy as np
@@ -71,16 +71,30 @@ def attribute_rates(prompts: Sequence[str], texts: Sequence[str]) -> list[float]
     return [100 * names / len(texts), 100 * missing / attributes, 100 * wrong / attributes]
 
 
+def recombined(prompts: Sequence[str], known: Sequence[str]) -> list[str]:
+    """The prompts with each value drawn at random, so that no field tells another."""
+    rng, values = np.random.default_rng(0), collections.defaultdict(set)
+    for field, value in (pair for each in known for pair in parse_attributes(each).items()):
+        values[field].add(value)
+    fields = map(parse_attributes, prompts)
+    return [", ".join(f"{x}[{rng.choice(sorted(values[x]))}]" for x in each) for each in fields]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
+    parser.add_argument("trainset")
     parser.add_argument("devset")
     parser.add_argument("models", nargs="+")
     parser.add_argument("--settings", nargs="+", default=[""], help="each a row, as a=1,b=2")
     args = parser.parse_args()
-    pairs = read_documents(DataConfig(path=args.devset, prompt_column="mr", column="ref"))
+    trained, pairs = (
+        read_documents(DataConfig(path=path, prompt_column="mr", column="ref"))
+        for path in (args.trainset, args.devset)
+    )
     prompts, gold = zip(*references_of(pairs).items(), strict=True)
+    novel = recombined(prompts, list(references_of(trained)))
     evaluator = ssd_jax.Evaluator(judge=None, lowercase=True)
 
     rows = [["The references", None, None, None, *attribute_rates(*zip(*pairs, strict=True))]]
@@ -88,17 +102,33 @@ def main() -> None:
         model = ssd_jax.load(name)
         for spelled in args.settings:
             given = (each.split("=") for each in spelled.split(",") if each)
-            began = time.perf_counter()
-            samples = model.generate(prompts, **{k: ast.literal_eval(x) for k, x in given})
-            seconds, texts = time.perf_counter() - began, [each.text for each in samples]
+            settings = {key: ast.literal_eval(value) for key, value in given}
+            samples, others = (model.generate(each, **settings) for each in (prompts, novel))
+            texts = [each.text for each in samples]
             scores = evaluator.score(samples, gold=gold)["scores"]
             calls = sum(each.network_calls for each in samples)
             row = [f"{name} {spelled}", *(scores[x]["value"] for x in ("bleu", "chrf", "rouge_l"))]
             tokens = sum(len(each.tokens) + each.ended for each in samples)
-            rows.append([*row, *attribute_rates(prompts, texts), tokens / calls, seconds])
-            print(row[0], scores["bleu"], *texts[:3], sep="\n  ", flush=True)
+            row += [*attribute_rates(prompts, texts), tokens / calls]
+            rows.append(row + attribute_rates(novel, [each.text for each in others]))
+            print(
+                row[0],
+                scores["bleu"],
+                *texts[:3],
+                novel[99],
+                others[99].text,
+                sep="\n  ",
+                flush=True,
+            )
     headers = ["", "BLEU", "chrF", "ROUGE-L", "Right name, %", "Missing, %", "Wrong, %"]
-    print(tabulate(rows, [*headers, "Tokens a call", "Seconds"], "github", floatfmt=".1f"))
+    print(
+        tabulate(
+            rows,
+            [*headers, "Tokens a call", "Recombined: name", "Missing", "Wrong"],
+            "github",
+            floatfmt=".1f",
+        )
+    )
     print(f"sacrebleu {sacrebleu.__version__}, lower-cased, on {len(prompts)} prompts.")
 
 

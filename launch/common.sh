@@ -51,7 +51,16 @@ read_options() {
     (($# > 1)) || fail "Give WORKDIR, and then --config."
     workdir=${1%/}
     shift
-    trainer=(-m ssd_jax.train --workdir "$workdir" "$@")
+    trainer=(-m ssd_jax.train --workdir "$workdir")
+    for option in "$@"; do
+        if [[ $option == --print ]]; then
+            print=true
+        elif [[ $option =~ ^--([a-z]+)(=|$) && $known == *" ${BASH_REMATCH[1]} "* ]]; then
+            fail "Give --${BASH_REMATCH[1]} before WORKDIR."
+        else
+            trainer+=("$option")
+        fi
+    done
 }
 
 # Runs a script, or with --print shows it.

@@ -5,8 +5,9 @@
 #   launch/tpu.sh --name TPU --zone ZONE [OPTION...] WORKDIR --config CONFIG [OVERRIDE...]
 #
 #   --project ID       (default: gcloud's own)
-#   --repository URL   of ssd_jax's git repository, to install it from in ~/ssd_jax_venv
-#   --python PATH      on the hosts, 3.11 or later, to make that environment (default: python3)
+#   --repository URL   of ssd_jax's git repository, to install it afresh in ~/ssd_jax_venv
+#   --python PATH      on the hosts, 3.11 or later, to make that environment. TPU VMs have only
+#                      3.10, so by default uv downloads 3.12.
 #   --print            show the commands, and run nothing
 #
 # Paths are the hosts' own. Each host's output goes to its ~/ssd_jax.log.
@@ -14,7 +15,7 @@ set -euo pipefail
 # shellcheck source=launch/common.sh
 source "$(dirname "$0")/common.sh"
 
-name='' zone='' project='' repository='' python=python3
+name='' zone='' project='' repository='' python=''
 read_options "name zone project repository python" "$@"
 [[ -n $name && -n $zone ]] || fail "Give --name and --zone."
 
@@ -26,7 +27,14 @@ on_every_host() {
 script=
 if [[ -n $repository ]]; then
     package="ssd_jax[tpu,datasets] @ git+${repository#git+}"
-    install="$(quoted "$python") -m venv ssd_jax_venv"
+    # An environment that was kept would have pip take an older commit for this one.
+    install="rm -rf ssd_jax_venv && "
+    if [[ -n $python ]]; then
+        install+="$(quoted "$python") -m venv ssd_jax_venv"
+    else
+        install+="python3 -m pip install --quiet --user uv"
+        install+=" && python3 -m uv venv --quiet --seed --python 3.12 ssd_jax_venv"
+    fi
     install+=" && ssd_jax_venv/bin/pip install --quiet $(quoted "$package")"
     script="$(on_every_host "$install")"$'\n'
 fi

@@ -20,8 +20,12 @@ from helpers import (
 
 import ssd_jax
 from ssd_jax import parallel
+from ssd_jax.config.sections import SampleConfig
+from ssd_jax.families import token_losses
 from ssd_jax.families.simplex.objective import SimplexObjective
+from ssd_jax.families.simplex.verifier import VerifyingSampler
 from ssd_jax.nn import attention, fused
+from ssd_jax.protocols import Context
 
 pytestmark = pytest.mark.usefixtures("shared_shapes")
 
@@ -120,3 +124,20 @@ def test_training_reuses_its_buffers_and_reads_results_only_to_log(tmp_path, mon
     ssd_jax.fit(run_config(train={"log_every": 6, "checkpoint_every": 12}), tmp_path)
     assert "".join(events).split() == ["ssssss", "ssssss"]
     assert set(leads) == {1}  # so the devices have work queued whenever the host waits
+
+
+def test_scores_and_verification_ask_for_full_precision_on_any_device():
+    network = random_network(tiny_config(ONE_LAYER))
+    sampler, tokens = (
+        VerifyingSampler.create(network, SampleConfig(verify=True)),
+        np.ones((2, 8), int),
+    )
+
+    def precisions(function, *arguments):
+        with jax.default_matmul_precision("default"):
+            text = jax.jit(function).lower(*arguments).as_text()
+        return {"HIGHEST" in line for line in text.splitlines() if "dot_general" in line}
+
+    assert precisions(token_losses._hidden, network, tokens) == {True}
+    assert precisions(VerifyingSampler.begin, sampler, Context(tokens, tokens[:, 0])) == {True}
+    assert precisions(lambda x: x.encode_causally(tokens[0]), network) == {False}

@@ -11,7 +11,7 @@ SOURCES = {
     for path in sorted(PACKAGE.rglob("*.py"))
 }
 LAYERS = [  # from the top down; those on one line don't import each other
-    "train sample evaluate sweep convert prepare",
+    "train sample evaluate sweep convert prepare selftest",
     "cli",
     "__init__",
     "api extend diffusion",

@@ -61,7 +61,11 @@ def test_slurm_requeues_only_a_run_that_was_stopped(launch, tmp_path, status, re
 
 def test_tpu_installs_and_starts_on_every_host(launch, tmp_path):
     options = "--name=pod", "--zone=z", "--python=python", "--repository=file:///a&b"
-    assert launch("tpu.sh", *options).returncode == 0
+    (stale := tmp_path / "ssd_jax_venv/stale").mkdir(parents=True)
+    assert launch("tpu.sh", *options).returncode == 0 and not stale.exists()
+    assert "uv venv" in launch("tpu.sh", "--print", *options[:2], options[3]).stdout.replace(
+        "\\", ""
+    )
     assert all({"pod", "--zone=z", "--worker=all"} < set(x) for x in calls(tmp_path, "gcloud", 2))
     assert calls(tmp_path, "pip")[0][-1] == "ssd_jax[tpu,datasets] @ git+file:///a&b"
     assert calls(tmp_path, "python") == [[*TRAINER, "--distributed"]]
@@ -73,6 +77,8 @@ def test_tpu_installs_and_starts_on_every_host(launch, tmp_path):
 def test_print_runs_nothing_and_a_mistake_is_named(launch, tmp_path, script, options):
     printed = launch(script, "--print", *options)
     assert printed.returncode == 0 and "ssd_jax.train" in printed.stdout
+    assert "ssd_jax.train" in launch(script, *options, "runs/b", "--print").stdout
+    assert "before WORKDIR" in launch(script, *options, "runs/b", "--python=x").stderr
     mistaken = launch(script, "--nodez=2", *options)
     assert mistaken.returncode == 2 and "no option --nodez" in mistaken.stderr
     assert "--print" in launch(script, "--help").stdout

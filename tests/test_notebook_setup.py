@@ -47,6 +47,7 @@ def test_an_installed_package_is_left_alone(installs, tmp_path):
 def test_a_clone_is_installed(installs):
     assert installs(CLONE / "notebooks") == [str(CLONE)]
     assert installs(CLONE / "notebooks", libtpu=True) == [f"{CLONE}[tpu]"]
+    assert installs(CLONE / "notebooks", jax_cuda12_plugin=True) == [f"{CLONE}[cuda]"]
 
 
 def test_a_folder_named_ssd_jax_is_not_taken_for_the_package(installs):

@@ -43,7 +43,9 @@ def test_a_cache_that_cannot_be_written_only_costs_time(tiny_judge, tmp_path):
     assert sample(tiny_judge, str(tmp_path / "file"))[0] == "False"
 
 
-@pytest.mark.parametrize("command", ["train", "sample", "evaluate", "sweep", "convert", "prepare"])
+@pytest.mark.parametrize(
+    "command", ["train", "sample", "evaluate", "sweep", "convert", "prepare", "selftest"]
+)
 def test_help_imports_nothing_heavy(command):
     done = python("-X", "importtime", "-m", f"ssd_jax.{command}", "--help")
     imported = {line.split("|")[-1].strip() for line in done.stderr.splitlines()}

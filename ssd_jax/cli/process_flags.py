@@ -21,7 +21,7 @@ def add_to(parser: argparse.ArgumentParser) -> None:
     add(
         "--distributed",
         action="store_true",
-        help="find the other processes automatically, on a TPU pod or under Slurm or MPI",
+        help="find the other processes automatically, on a TPU pod or under Slurm or Open MPI 4",
     )
     add("--coordinator", metavar="HOST:PORT", help="the address that process 0 listens on")
     add("--num_processes", type=int, help="the number of processes, with --coordinator")

@@ -15,6 +15,7 @@ from ssd_jax.data.pairs import prompt_context
 from ssd_jax.data.tokenizer import Tokenizer
 from ssd_jax.evaluation.bootstrap import estimate, ratio
 from ssd_jax.families.token_losses import encode_after_prompts, score_windows, strided_windows
+from ssd_jax.nn.precision import in_full_precision
 from ssd_jax.protocols import Example, LikelihoodBound, Model
 from ssd_jax.utils.errors import InputError
 from ssd_jax.utils.progress import progress_bar
@@ -85,6 +86,7 @@ def bounded(
 
 
 @jax.jit
+@in_full_precision
 def _bound(bound: LikelihoodBound, example: Example, seed: UInt32[Array, ""]) -> Float[Array, ""]:
     # The noise depends on the text, so that errors average out over texts in any order.
     def mix_in(key: Array, token: Array) -> tuple[Array, None]:

@@ -12,6 +12,7 @@ from jaxtyping import Array, Float, Int
 
 from ssd_jax.data.tokenizer import Tokenizer
 from ssd_jax.nn.padding import padded_batches
+from ssd_jax.nn.precision import in_full_precision
 from ssd_jax.nn.windows import context_start
 from ssd_jax.protocols import NextTokenModel
 
@@ -116,6 +117,7 @@ def _losses_at(
 
 
 @jax.jit
+@in_full_precision
 def _hidden(
     network: NextTokenModel, tokens: Int[Array, "batch length"]
 ) -> Float[Array, "batch length width"]:
@@ -123,6 +125,7 @@ def _hidden(
 
 
 @functools.partial(jax.jit, static_argnums=3)
+@in_full_precision
 def _losses(
     network: NextTokenModel,
     hidden: Float[Array, "n width"],

@@ -17,7 +17,7 @@ from ssd_jax.guidance.bridge import build_bridge
 from ssd_jax.guidance.guide import Guide, TextScorer, from_classifier
 from ssd_jax.guidance.scores import Goal, TokenReader, Wrapping, score_block, score_in_context
 from ssd_jax.nn.padding import packed_rows
-from ssd_jax.nn.precision import with_matrices_as
+from ssd_jax.nn.precision import in_full_precision, with_matrices_as
 from ssd_jax.nn.text_models import TextEncoder
 from ssd_jax.nn.weights import weights_of
 from ssd_jax.storage.architectures import Task
@@ -40,6 +40,7 @@ def _embedded(network: TextEncoder, second_type: Array, typed: Int[Array, "lengt
 
 
 @jax.jit
+@in_full_precision
 def _outputs(
     network: TextEncoder,
     second_type: Float[Array, " width"],

@@ -70,33 +70,34 @@ class Attention(Adaptable):
             joined = jax.tree.map(lambda *parts: jnp.concatenate(parts, axis=1), *sources)
             mixed = fused_attention(queries, joined.keys, joined.values, mask[wanted])
         else:
-            mixed = self._attend(queries, sources, mask[wanted], dropout_key)
+            mixed = plain_attention(queries, sources, mask[wanted], config.dropout, dropout_key)
         return self.mapped("output", jax.lax.collapse(mixed.swapaxes(0, 1), 1), of_wanted), own
 
-    def _attend(
-        self,
-        queries: Float[Array, "heads wanted head_width"],
-        sources: list[KeyValues],
-        mask: Bool[Array, "wanted keys"],
-        dropout_key: PRNGKeyArray | None,
-    ) -> Float[Array, "heads wanted head_width"]:
-        shape, groups = queries.shape, len(sources[0].keys)
-        queries, mask = (
-            queries.reshape(groups, -1, shape[2]),
-            jnp.tile(mask, (shape[0] // groups, 1)),
-        )
-        # The cache is scored apart: joining it to the new keys would copy it at every step.
-        scores = jnp.concatenate(
-            [
-                jnp.einsum("hqd,hkd->hqk", queries, source.keys, preferred_element_type=jnp.float32)
-                for source in sources
-            ],
-            axis=-1,
-        )
-        scores = jnp.where(mask[None], scores * queries.shape[-1] ** -0.5, -1e30)
-        weights = dropout(jax.nn.softmax(scores), self.config.dropout, dropout_key)
-        weights, (*cached, own) = weights.astype(queries.dtype), sources
-        length = own.values.shape[1]
-        mixed = weights[..., -length:] @ own.values
-        mixed = mixed + weights[..., :-length] @ cached[0].values if cached else mixed
-        return mixed.reshape(shape)
+
+def plain_attention(
+    queries: Float[Array, "heads wanted head_width"],
+    sources: list[KeyValues],
+    mask: Bool[Array, "wanted keys"],
+    rate: float = 0.0,
+    dropout_key: PRNGKeyArray | None = None,
+) -> Float[Array, "heads wanted head_width"]:
+    shape, groups = queries.shape, len(sources[0].keys)
+    queries, mask = (
+        queries.reshape(groups, -1, shape[2]),
+        jnp.tile(mask, (shape[0] // groups, 1)),
+    )
+    # The cache is scored apart: joining it to the new keys would copy it at every step.
+    scores = jnp.concatenate(
+        [
+            jnp.einsum("hqd,hkd->hqk", queries, source.keys, preferred_element_type=jnp.float32)
+            for source in sources
+        ],
+        axis=-1,
+    )
+    scores = jnp.where(mask[None], scores * queries.shape[-1] ** -0.5, -1e30)
+    weights = dropout(jax.nn.softmax(scores), rate, dropout_key)
+    weights, (*cached, own) = weights.astype(queries.dtype), sources
+    length = own.values.shape[1]
+    mixed = weights[..., -length:] @ own.values
+    mixed = mixed + weights[..., :-length] @ cached[0].values if cached else mixed
+    return mixed.reshape(shape)

@@ -6,6 +6,7 @@ import json
 import logging
 import os
 import threading
+import time
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -22,6 +23,7 @@ from ssd_jax.utils.files import is_remote, replace_text
 
 log = logging.getLogger(__name__)
 
+_SECONDS_OF_STALE_LOOKUPS = 75  # NFS caches a folder for 60 by default
 _ELSEWHERE = "Give another --workdir."
 # Fields that change no weight. Any checkpoint of a run is opened with their latest values.
 _OF_THE_MODELS_USE = (
@@ -69,6 +71,14 @@ class RunDirectory:
     def exists(self) -> bool:
         with explained(f"Can't look in {self.folder}"):
             return bool(self.checkpoints.steps()) or self.record.exists()
+
+    def appears(self) -> bool:
+        """Waits for a run that another host has just begun. NFS remembers that it was absent."""
+        for _ in range(_SECONDS_OF_STALE_LOOKUPS):
+            if self.exists():
+                return True
+            time.sleep(1)
+        return False
 
     def read_record(self, mend: str = _ELSEWHERE) -> RunRecord:
         with explained(f"{self.record} is damaged", mend):

@@ -179,5 +179,5 @@ def _record(run: RunDirectory, config: Config, data: TrainingData, step: int) ->
                 log.warning("Moved the checkpoint of step %d to %s.", later, moved)
             run.write_record(config, data.fingerprint)
     with parallel.failing_together():
-        if not run.exists():
+        if not run.appears():
             raise InputError(f"The hosts don't share {run.folder}. Use a shared disk, or gs://.")

@@ -58,6 +58,9 @@ def keep_compiled_programs() -> None:
     has_folder = options["jax_compilation_cache_dir"] is not None
     if has_folder or not options["jax_enable_compilation_cache"]:
         return
+    # A host that had a program would skip the autotuning in which the others wait for it.
+    if jax.distributed.is_initialized() and jax.default_backend() == "gpu":
+        return
     folder = cache_folder() / "compiled"
     with contextlib.suppress(OSError):  # a read-only home only costs time
         folder.mkdir(parents=True, exist_ok=True)

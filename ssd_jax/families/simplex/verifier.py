@@ -15,6 +15,7 @@ from ssd_jax.guidance.projection import GumbelProjection, TokenPrediction
 from ssd_jax.nn import masks
 from ssd_jax.nn.attention import Cache, write_cache
 from ssd_jax.nn.few_positions import FEW_POSITIONS, for_few_positions
+from ssd_jax.nn.precision import in_full_precision
 from ssd_jax.nn.transformer import Transformer
 from ssd_jax.protocols import Context, Step
 
@@ -81,6 +82,7 @@ class VerifyingSampler(struct.PyTreeNode):
         cache = jax.vmap(write_cache)(cache, new, cached)
         return cache, self._verdicts(clean, blocks)
 
+    @in_full_precision
     def _verdicts(
         self,
         clean: Float[Array, "batch places width"],
@@ -89,6 +91,7 @@ class VerifyingSampler(struct.PyTreeNode):
         logits_of = self.network.logits_among(slice(None))
         return Verdicts(clean, jax.vmap(jax.vmap(logits_of))(clean), blocks)
 
+    @in_full_precision
     def _encode(
         self,
         cache: Cache | None,
