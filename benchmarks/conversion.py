@@ -28,6 +28,7 @@ def config_of(run: str, args: argparse.Namespace) -> ConfigDict:
     config.model.update(init_from=args.base, max_length=32)
     config.train.update(steps=args.steps, batch_size=4, eval_every=100, eval_samples=0)
     config.train.update(checkpoint_every=200, eval_rows=48)
+    config.sample.max_new_tokens = 20
     if run != "adapters":
         config.model.adapter_rank = 0
         config.optimizer.update(
@@ -51,7 +52,7 @@ def main() -> None:
     parser.add_argument("trainset")
     parser.add_argument("devset")
     parser.add_argument("--base", default="distilbert/distilgpt2")
-    parser.add_argument("--steps", type=int, default=400)
+    parser.add_argument("--steps", type=int, default=200)
     parser.add_argument("--runs", nargs="+", choices=RUNS, default=RUNS)
     parser.add_argument("--workdir", type=Path, default=Path("runs/conversion"))
     parser.add_argument("--rounds", type=int, default=3, help="of timing; 0 skips it")

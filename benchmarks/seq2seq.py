@@ -1,6 +1,6 @@
 """Scores models that describe a restaurant from its attributes, on E2E's development set.
 
-    python -m benchmarks.seq2seq trainset.csv devset.csv demo-e2e [MORE_MODELS] [--settings cfg_scale=1.5 ...]
+    python -m benchmarks.seq2seq trainset.csv devset.csv demo-e2e --settings "" cfg_scale=1.2
 
 Attributes are checked by patterns, which approximate a reader. The human references show how often
 those err, or people do.

@@ -66,6 +66,7 @@ def private_names(module, tree):
     own |= {x.attr for x in stored if ast.unparse(x.value) == "self"}
     used = {x.attr for x in attributes} - own - OF_NAMED_TUPLES
     used |= {part for name in imports(tree) for part in name.split(".")}
+    used -= {"_src"} if module == "utils.caches" else set()  # JAX has no public hook for its cache
     return sorted(name for name in used if name.startswith("_") and not name.endswith("__"))
 
 

@@ -96,8 +96,8 @@ def test_it_trains_exports_and_starts_another_run(tmp_path):
     start = {"model": {"init_from": str(tmp_path / "export")}}
     ssd_jax.fit(merged(config, start, {"train": {"eval_samples": 0}}), tmp_path / "more")
     assert read_rows(tmp_path / "more/metrics.jsonl")[0]["loss"] < losses[0] - 0.3
-    with pytest.raises(ssd_jax.InputError, match="set model.family=autoregressive"):
-        ssd_jax.fit(merged(run_config(), start), tmp_path / "other")
+    with pytest.raises(ssd_jax.InputError, match="set model.family=ssd-lm"):
+        ssd_jax.fit(merged(config, {"model": {"init_from": "demo"}}), tmp_path / "other")
 
 
 @pytest.mark.torch

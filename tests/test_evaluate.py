@@ -57,10 +57,10 @@ def test_plain_text_is_scored_and_what_is_lacking_is_explained(tmp_path, tiny_ju
     assert found == ssd_jax.Evaluator(judge=tiny_judge).score(["a b c", "a b d"])
     printed = capsys.readouterr().out
     for part in (
-        "a\\|[red].txt",
+        r"a\|\[red\].txt",
         "| Perplexity",
         "| Dist-2",
-        "No BLEU or ROUGE-L: the samples have",
+        "No BLEU or chrF or ROUGE-L: the samples have",
     ):
         assert part in printed
 
@@ -130,7 +130,7 @@ def test_json_lines_under_another_name_are_neither_written_nor_read_as_text(tmp_
         lambda: sample.main([f"--output={tmp_path}/b.txt"]),
         lambda: prepare.main(["prompts", "--model=demo", f"--output={tmp_path}/b"]),
     ):
-        with pytest.raises(ssd_jax.InputError, match=r"ends in \.jsonl"):
+        with pytest.raises(ssd_jax.InputError, match=r"(ends|name) in \.jsonl"):
             command()
 
 

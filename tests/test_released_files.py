@@ -124,7 +124,7 @@ def test_a_token_cache_is_looked_for_where_it_was(name, in_a_copy, tmp_path, mon
 
 def test_a_run_an_export_and_a_token_cache_of_version_2_open(tmp_path, monkeypatch):
     """They are of pairs, with adapters on a Llama. The text and the base model are gone."""
-    monkeypatch.chdir(shutil.copytree(TESTS / "stored/v2", tmp_path / "stored"))
+    monkeypatch.chdir(shutil.copytree(TESTS / "stored/pairs", tmp_path / "stored"))
     config, expected = read_json(Path("run/run.json"))["config"], read_json(Path("expected.json"))
     config["data"]["path"] = ""
     assert [x.tokens for x in ssd_jax.load("export").generate(["a b", "c"])] == expected["tokens"]

@@ -202,6 +202,6 @@ def test_particles_draw_from_more_tokens_unless_the_user_chose_the_cut():
 
     def cuts(**arguments):
         settings = check_request(model, rewards=[len], **arguments).settings
-        return pytest.approx([settings.min_p, settings.top_p])
+        return [round(settings.min_p, 6), round(settings.top_p, 6)]
 
     assert cuts() == [0.02, 0.9] and cuts(top_p=0.6) == cuts(best_of=4) == [0.08, 0.6]

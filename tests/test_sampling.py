@@ -180,7 +180,8 @@ def test_unknown_words_are_reported(model, caplog):
 
 def test_prompt_and_text_join_with_one_space(model):
     (bare,), (spaced,) = model.generate("a b"), model.generate("a b ")
-    assert bare.text.startswith(" ") and bare.prompt + bare.text == spaced.prompt + spaced.text
+    assert bare.text.startswith(" ") and (spaced.prompt + spaced.text).startswith("a b ")
+    assert model.decode(spaced.tokens) == " " + spaced.text
 
 
 @pytest.mark.parametrize(

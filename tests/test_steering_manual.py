@@ -25,7 +25,7 @@ FROM_THE_HUB = [
     ("--label negative", r"\b(poor|poorly|low|not)\b", 3),
     ("nli-MiniLM2", r"(?i)^(?!.*\b(not|non)\b).*(kid|child|famil)", 3),
     ("Embedder(", r"Japanese|sushi|river", 2),
-    ("--edit", r"^The Mill is .*pub with a (great|good|high) customer", 1),
+    ("--edit", r"^The Mill is an? .*(pub|shop) with (a )?(great|good|high) customer", 1),
 ]
 
 

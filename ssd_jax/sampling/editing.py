@@ -40,6 +40,8 @@ _FINALISTS = 40  # the most fluent candidates, which the guides then read; with 
 _COST_OF_A_CHANGE = 2.0
 _WORTH_OF_BEST_GAIN = 24.0
 _WORTH_OF_GOAL = 4.0
+# The most harm to fluency, in nats, that a change may do: so much, and more for each of log odds.
+_HARM_ALLOWED, _HARM_FOR_A_GAIN = 5.0, 2.0
 _NEW_TOKENS_SHARE = 0.5  # of their loss; in full it would always be better to delete
 
 
@@ -167,11 +169,14 @@ class _Editor:
         if not candidates:
             return None
         sizes = np.array([changes[x] for x in candidates])
-        merits = -self._harms(words, candidates) - _COST_OF_A_CHANGE * sizes
+        harms = self._harms(words, candidates)
+        merits = -harms - _COST_OF_A_CHANGE * sizes
         most = None if self._head is None else _FINALISTS
         finalists = np.argsort(-merits, kind="stable")[:most]
         scores = self._score([candidates[n] for n in finalists])
         gains, least = scores.total - score.total, _SLIGHT * self._score.has_goal
+        if self._score.has_goal:
+            gains[harms[finalists] > _HARM_ALLOWED + _HARM_FOR_A_GAIN * gains] = 0
         if not gains.max() > least:
             return None
         worth = _WORTH_OF_BEST_GAIN * gains / gains.max()

@@ -31,6 +31,15 @@ def with_wider_choice(request: GenerationRequest) -> GenerationRequest:
     return dataclasses.replace(request, settings=updated(settings, wider))
 
 
+def without_idle_drafts(request: GenerationRequest) -> GenerationRequest:
+    """A draft is of no use to particles that pause after each token. Their text is the same."""
+    is_idle = request.particles > 1 and request.settings.verify and not request.resample_every
+    if not is_idle or request.chosen & {"verify", "draft_length"}:
+        return request
+    plain = updated(request.settings, {"verify": False, "next_token": True})
+    return dataclasses.replace(request, settings=plain)
+
+
 def log_weights(rewards: Float[np.ndarray, " n"]) -> Float[np.ndarray, " n"]:
     """Depends on standardized rewards, so their scale needs no tuning. -inf gets no weight."""
     if not (is_allowed := np.isfinite(rewards)).any():

@@ -21,7 +21,11 @@ from ssd_jax.guidance.rewards import Reward, as_reward
 from ssd_jax.protocols import GenerationRequest, Model
 from ssd_jax.sampling.checks import MAX_ATTEMPTS, can_check, default_attempts
 from ssd_jax.sampling.classifier_free import check_for_pairs
-from ssd_jax.sampling.particles import DEFAULT_PARTICLES, MAX_PARTICLES, with_wider_choice
+from ssd_jax.sampling.particles import (
+    DEFAULT_PARTICLES,
+    MAX_PARTICLES,
+    with_wider_choice,
+)
 from ssd_jax.sampling.ranking import MAX_CANDIDATES, Ranking, check_ranking
 from ssd_jax.utils.errors import InputError
 
@@ -141,9 +145,9 @@ def _with_particles(
         }
     )
     request = dataclasses.replace(request, particles=particles, resample_every=resample_every)
-    return (
-        with_wider_choice(request) if request.rewards and model.family.continues_text else request
-    )
+    if request.rewards and model.family.continues_text:
+        request = with_wider_choice(request)
+    return without_idle_drafts(request)
 
 
 def _with_attempts(
