@@ -25,6 +25,7 @@ from ssd_jax.sampling.particles import (
     DEFAULT_PARTICLES,
     MAX_PARTICLES,
     with_wider_choice,
+    without_idle_drafts,
 )
 from ssd_jax.sampling.ranking import MAX_CANDIDATES, Ranking, check_ranking
 from ssd_jax.utils.errors import InputError
