@@ -12,6 +12,7 @@ from ssd_jax import sample
 from ssd_jax.api import model_of
 from ssd_jax.protocols import Continuation
 from ssd_jax.sampling import checks
+from ssd_jax.sampling.checks import rambles
 from ssd_jax.sampling.particles import log_weights, systematic_resample
 from ssd_jax.sampling.pipeline import assemble
 from ssd_jax.sampling.request import check_request
@@ -205,3 +206,15 @@ def test_particles_draw_from_more_tokens_unless_the_user_chose_the_cut():
         return [round(settings.min_p, 6), round(settings.top_p, 6)]
 
     assert cuts() == [0.02, 0.9] and cuts(top_p=0.6) == cuts(best_of=4) == [0.08, 0.6]
+
+
+def test_a_text_that_rambles_is_told_from_its_peers():
+    demo = ssd_jax.load("demo")
+    pipeline = assemble(model_of(demo), check_request(model_of(demo)))
+    texts = [
+        "Cotto is a pub.",
+        "The Mill is a cheap coffee shop near The Sorrento in the riverside area.",
+    ]
+    texts.append("Cotto is a pub would leave it to mist and region of food was to find the by.")
+    written = [Continuation(0, 0, demo.tokenizer.encode(text), ended=True) for text in texts]
+    assert rambles(pipeline, written).tolist() == [False, False, True]

@@ -17,7 +17,7 @@ EXAMPLES = COMMANDS + [code for kind, code in BLOCKS if kind == "python"]
 # A part of each example, what its lines must match, and how many of them.
 OFFLINE = [
     ("def mentions", r"(?i)river", 3),
-    ("def facts", r"(?=.*Japanese)(?=.*riverside)", 3),
+    ("def facts", r"(?=.*Japanese)(?=.*riverside)(?=.*cheap)", 2),
     ("--require", r"(?i)^(?!.*\b(pub|coffee shop)\b)(?=.*riverside)(?=.*Italian)", 4),
     ("--template", r"^The [A-Z](?!.* is .* is near).* is near the river\.$", 3),
 ]

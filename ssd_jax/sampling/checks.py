@@ -9,7 +9,7 @@ import dataclasses
 from collections.abc import Iterator, Sequence
 
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 
 from ssd_jax.families.token_losses import losses_after
 from ssd_jax.protocols import Continuation, GenerationRequest, Model, NextTokenModel
@@ -20,6 +20,7 @@ MAX_ATTEMPTS = 100
 _GUIDED_ATTEMPTS, _CONSTRAINED_ATTEMPTS = 8, 16  # an attempt with a gradient costs far more
 _NUMBERS_PER_ATTEMPT = 2**24  # more than a request's samples, so no two attempts share their keys
 _USUAL_SURPRISE = 4.0  # in nats beyond the entropy; the head's own samples seldom exceed it
+_RAMBLING_RATE, _RAMBLING_NATS = 1.25, 15.0  # times the best peers' loss for a token, and nats beyond
 
 
 def next_token_head(model: Model) -> NextTokenModel | None:
@@ -47,16 +48,31 @@ def disfluency(pipeline: Pipeline, written: Sequence[Continuation]) -> Float[np.
 
     Unlike a likelihood, this doesn't favour short texts or common phrases.
     """
+    surprises = _token_losses(pipeline, written, less_entropy=True)
+    return np.array([np.maximum(each - _USUAL_SURPRISE, 0).sum() for each in surprises])
+
+
+def rambles(pipeline: Pipeline, written: Sequence[Continuation]) -> Bool[np.ndarray, " texts"]:
+    """Marks the texts that are far less likely than their peers, for their length.
+
+    Once a text has lost its way, no token of it surprises the head, so `disfluency` misses it.
+    """
+    losses = _token_losses(pipeline, written, less_entropy=False)
+    totals, sizes = np.array([(each.sum(), max(len(each), 1)) for each in losses]).T
+    return totals > _RAMBLING_RATE * np.percentile(totals / sizes, 5) * sizes + _RAMBLING_NATS
+
+
+def _token_losses(
+    pipeline: Pipeline, written: Sequence[Continuation], less_entropy: bool
+) -> list[Float[np.ndarray, " _tokens"]]:
+    """Under the next-token head. Without one, there are none."""
     model = pipeline.model
     if (head := next_token_head(model)) is None:
-        return np.zeros(len(written))
+        return [np.zeros(0) for _ in written]
     end, contexts = model.tokenizer.end_id, [pipeline.codec.context(each) for each in written]
     texts = [[*each.tokens, *[end] * each.ended] for each in written]
     texts = [text[: text.index(end) + 1] if end in text else text for text in texts]
-    surprises = losses_after(
-        head, contexts, texts, model.config.model.max_length, less_entropy=True
-    )
-    return np.array([np.maximum(each - _USUAL_SURPRISE, 0).sum() for each in surprises])
+    return losses_after(head, contexts, texts, model.config.model.max_length, less_entropy)
 
 
 def whole_texts(pipeline: Pipeline, written: Sequence[Continuation]) -> list[str]:

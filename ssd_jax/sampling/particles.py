@@ -5,6 +5,7 @@ their texts, and replaces the worse ones with copies of the better, which then g
 """
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 
@@ -15,7 +16,7 @@ from ssd_jax.config.rules import updated
 from ssd_jax.guidance.rewards import total_reward
 from ssd_jax.protocols import Continuation, GenerationRequest
 from ssd_jax.sampling.batching import Pipeline, Row, write
-from ssd_jax.sampling.checks import can_check, disfluency, shortfalls, whole_texts
+from ssd_jax.sampling.checks import can_check, disfluency, rambles, shortfalls, whole_texts
 
 MAX_PARTICLES = 1000
 DEFAULT_PARTICLES = 16
@@ -94,12 +95,15 @@ class _Population:
         """Weighs the rewards against the checks of other steering. If none, they break ties."""
         pipeline, request = self._pipeline, self._pipeline.request
         ranked = sorted(self._finished, key=lambda pair: (-pair[1], pair[0].sample))
+        calls, finished = sum(each.calls for each, _ in ranked), [each for each, _ in ranked]
+        if request.rewards:
+            ranked = list(itertools.compress(ranked, ~rambles(pipeline, finished)))
         tied = [pair for pair in ranked if pair[1] == ranked[0][1]]
         finalists = ranked[: request.particles] if can_check(pipeline.model, request) else tied
         texts, rewards = zip(*finalists, strict=True)
         merits = log_weights(np.array(rewards))
         best = texts[(merits - shortfalls(pipeline, texts)).argmax() if len(texts) > 1 else 0]
-        return dataclasses.replace(best, calls=sum(each.calls for each, _ in ranked))
+        return dataclasses.replace(best, calls=calls)
 
     def _rewards(self, written: Sequence[Continuation]) -> Float[np.ndarray, " texts"]:
         pipeline, request = self._pipeline, self._pipeline.request
