@@ -20,7 +20,8 @@ MAX_ATTEMPTS = 100
 _GUIDED_ATTEMPTS, _CONSTRAINED_ATTEMPTS = 8, 16  # an attempt with a gradient costs far more
 _NUMBERS_PER_ATTEMPT = 2**24  # more than a request's samples, so no two attempts share their keys
 _USUAL_SURPRISE = 4.0  # in nats beyond the entropy; the head's own samples seldom exceed it
-_RAMBLING_RATE, _RAMBLING_NATS = 1.25, 15.0  # times the best peers' loss for a token, and nats beyond
+# A text rambles past so many times its best peers' loss for each token, plus so many nats.
+_RAMBLING_RATE, _RAMBLING_NATS = 1.25, 15.0
 
 
 def next_token_head(model: Model) -> NextTokenModel | None:
