@@ -109,7 +109,7 @@ def attention(_: str) -> str:
 
     def reference(queries: Array, keys: Array, values: Array, mask: Array) -> Array:
         swapped = (x.swapaxes(0, 1) for x in (queries, keys, values))
-        return jax.nn.dot_product_attention(*swapped, mask=mask[None]).swapaxes(0, 1)  # type: ignore[call-arg]
+        return jax.nn.dot_product_attention(*swapped, mask=mask[None]).swapaxes(0, 1)  # type: ignore[call-overload]
 
     def plain(queries: Array, keys: Array, values: Array, mask: Array) -> Array:
         return plain_attention(queries, [KeyValues(keys, values)], mask)
