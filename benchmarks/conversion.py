@@ -2,7 +2,7 @@
 
     python -m benchmarks.conversion trainset.csv devset.csv
 
-Both runs go on where they stopped. Time the last table on an idle machine.
+Each run goes on where it stopped. Time the last table on an idle machine.
 """
 
 import argparse
@@ -61,10 +61,8 @@ def main() -> None:
     base = ssd_jax.load(args.base)
     texts = read_documents(DataConfig(path=args.devset, column="ref"))[::20]
     texts = [text for text in texts if len(base.encode(text)) <= 32]
-    rows, prompts = (
-        [["The base model", None, perplexity(base, texts)]],
-        [x[: x.index(" ", 12)] for x in texts[::12]],
-    )
+    rows = [["The base model", None, perplexity(base, texts)]]
+    prompts = [x[: x.index(" ", 12)] for x in texts[::12]]
     greedy = [x.tokens for x in base.generate(prompts, temperature=0, max_new_tokens=20)]
     del base
     for run in args.runs:

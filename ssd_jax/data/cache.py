@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 import json
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -26,6 +26,12 @@ class Documents(NamedTuple):
 
     tokens: Integer[np.ndarray, " tokens"]  # each document's, between a start and an end token
     ends: Int[np.ndarray, " documents"]
+
+    @classmethod
+    def of(cls, encoded: Iterable[Sequence[int]], tokenizer: Tokenizer) -> Self:
+        """Joins one or more documents, whose ids have no start or end token yet."""
+        rows = [[tokenizer.start_id, *ids, tokenizer.end_id] for ids in encoded]
+        return cls(np.concatenate(rows), np.cumsum([len(row) for row in rows]))
 
 
 @dataclasses.dataclass

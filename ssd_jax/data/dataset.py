@@ -82,10 +82,7 @@ def _references(config: Config, own: Sequence[Document], cache: TokenCache) -> d
 
 
 def _tokenized(tokenizer: Tokenizer, documents: Sequence[Document]) -> Documents:
-    rows = [
-        [tokenizer.start_id, *x, tokenizer.end_id] for x in encode_documents(tokenizer, documents)
-    ]
-    return Documents(np.concatenate(rows), np.cumsum([len(row) for row in rows]))
+    return Documents.of(encode_documents(tokenizer, documents), tokenizer)
 
 
 def batch_of_texts(

@@ -107,10 +107,8 @@ def _likely_format(lines: Sequence[str], columns: Sequence[str]) -> tuple[str, s
         header, *rows = csv.reader((x[:5000] for x in lines), delimiter=delimiter, quoting=quoting)
         if len(header) < 2 or not rows:
             continue
-        is_even, is_numbered = (
-            all(len(x) == len(header) for x in rows),
-            all(x[0].isdecimal() for x in rows),
-        )
+        is_even = all(len(x) == len(header) for x in rows)
+        is_numbered = all(x[0].isdecimal() for x in rows)
         has_names = len(rows) > 1 and all(x.isascii() and x.isidentifier() for x in header)
         has_column = find_column(header, columns) and max(map(len, header)) <= 40
         if has_column or (is_even and (delimiter == "\t" or is_numbered or has_names)):

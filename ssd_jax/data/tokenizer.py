@@ -18,6 +18,7 @@ from ssd_jax.utils.errors import InputError, explained
 from ssd_jax.utils.files import user_path
 
 _START, _END = "<s>", "</s>"
+_NOT_UNICODE = "A text holds half of a surrogate pair, so it isn't Unicode."
 
 
 class Tokenizer:
@@ -86,7 +87,7 @@ class Tokenizer:
 
     def split_words(self, text: str) -> list[str]:
         """Splits by a treebank tokenizer's own rule, which may be an earlier release's."""
-        self.encode(text)  # refuses what isn't Unicode
+        check_unicode(text)
         return [x for x, _ in self._backend.pre_tokenizer.pre_tokenize_str(words.composed(text))]
 
     def word_ids(self, words: Sequence[str]) -> list[int]:
@@ -188,11 +189,18 @@ class Tokenizer:
         return isinstance(self._backend.decoder, decoders.ByteLevel)
 
 
+def check_unicode(text: str) -> None:
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise InputError(_NOT_UNICODE) from None
+
+
 def _encoded(encode: Callable[..., Any], texts: Sequence[str]) -> list[tokenizers.Encoding]:
     try:
         return encode(list(texts), add_special_tokens=False)
     except TypeError:
-        raise InputError("A text holds half of a surrogate pair, so it isn't Unicode.") from None
+        raise InputError(_NOT_UNICODE) from None
 
 
 def build_tokenizer(config: TokenizerConfig, documents: Sequence[str]) -> Tokenizer:

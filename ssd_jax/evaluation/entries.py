@@ -143,10 +143,8 @@ def entries_of(
     needs_gold = gold_column or any(find_column(x.other_fields, gold_columns) for x in records)
 
     def entry(record: Record) -> Entry:
-        fields, place = (
-            with_nested(record.other_fields, [*gold_columns, label_column or ""]),
-            record.place,
-        )
+        fields = with_nested(record.other_fields, [*gold_columns, label_column or ""])
+        place = record.place
 
         def field(names: Sequence[str], needed: object, default: Any = None) -> Any:
             name = find_column(fields, names)

@@ -72,10 +72,8 @@ def read(config: Config, tasks: Sequence[Task], families: Sequence[str | None]) 
     model = found.config.model
     weights = {key: x.astype("float32", copy=False) for key, x in found.weights.items()}
     if model.family == "autoregressive" and model.adapter_rank:
-        weights, found = (
-            merged(weights),
-            found._replace(config=updated(found.config, {"model": {"adapter_rank": 0}})),
-        )
+        weights = merged(weights)
+        found = found._replace(config=updated(found.config, {"model": {"adapter_rank": 0}}))
     if _POSITIONS in weights:
         _check_window(config, model)
         weights[_POSITIONS] = weights[_POSITIONS][: config.model.max_length]

@@ -121,11 +121,9 @@ class ResponseCodec(TextCodec):
         self, model: Model, request: GenerationRequest, block_size: int, strided: bool = False
     ) -> None:
         super().__init__(model, request, block_size, strided)
-        self._window, self._warn_of_length = (
-            model.config.model.max_length,
-            functools.cache(warn_of_long_response),
-        )
-        kept = min(max(model.config.model.max_length // 2, 2), self.longest_context)
+        self._window = model.config.model.max_length
+        self._warn_of_length = functools.cache(warn_of_long_response)
+        kept = min(max(self._window // 2, 2), self.longest_context)
         self._cuts = [len(x) - kept if len(x) > self.longest_context else 0 for x in self._contexts]
 
     def context(self, continuation: Continuation) -> list[int]:

@@ -11,7 +11,7 @@ from jaxtyping import Bool, Float, Int
 from ssd_jax.config.rules import between, check_value
 from ssd_jax.config.sections import MAX_NEW_TOKENS, SampleConfig
 from ssd_jax.data.targets import GAP
-from ssd_jax.data.tokenizer import Tokenizer
+from ssd_jax.data.tokenizer import Tokenizer, check_unicode
 from ssd_jax.data.words import WORD, composed, is_word
 from ssd_jax.guidance import patterns
 from ssd_jax.guidance.constraint import ConstraintGuidance
@@ -111,17 +111,17 @@ def _patterns(constraints: LexicalConstraints, tokenizer: Tokenizer) -> list[pat
     if banned := _words("banned", constraints.ban, tokenizer):
         rules.append(patterns.Banned(banned))
     if constraints.template is not None:
-        template = _text("A template", constraints.template, tokenizer)
+        template = _text("A template", constraints.template)
         if not GAP.search(template):
             raise InputError('The template has no gap. Mark each with ___, as in "The ___ is new."')
         rules.append(patterns.Template([_spelled(x, tokenizer) for x in GAP.split(template)]))
     return rules
 
 
-def _text(name: str, text: str, tokenizer: Tokenizer) -> str:
+def _text(name: str, text: str) -> str:
     if len(check_value(name, text, str)) > _MAX_CHARACTERS:
         raise InputError(f"{name} can have at most {_MAX_CHARACTERS:,} characters.")
-    tokenizer.encode(text)  # refuses what isn't Unicode
+    check_unicode(text)
     return text.strip()
 
 
@@ -132,7 +132,7 @@ def _spelled(text: str, tokenizer: Tokenizer) -> str:
 
 def _words(kind: str, given: Words, tokenizer: Tokenizer) -> list[str]:
     listed = given if isinstance(given, Iterable) and not isinstance(given, str) else [given]
-    words = [" ".join(_text(f"A {kind} word", word, tokenizer).split()) for word in listed]
+    words = [" ".join(_text(f"A {kind} word", word).split()) for word in listed]
     if not all(words):
         raise InputError(f"A {kind} word can't be empty.")
     # A ban holds as typed too, and with the other apostrophe or a no-break space.

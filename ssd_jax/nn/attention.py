@@ -82,10 +82,8 @@ def plain_attention(
     dropout_key: PRNGKeyArray | None = None,
 ) -> Float[Array, "heads wanted head_width"]:
     shape, groups = queries.shape, len(sources[0].keys)
-    queries, mask = (
-        queries.reshape(groups, -1, shape[2]),
-        jnp.tile(mask, (shape[0] // groups, 1)),
-    )
+    queries = queries.reshape(groups, -1, shape[2])
+    mask = jnp.tile(mask, (shape[0] // groups, 1))
     # The cache is scored apart: joining it to the new keys would copy it at every step.
     scores = jnp.concatenate(
         [

@@ -10,24 +10,10 @@ import jax.numpy as jnp
 from flax import struct
 from jaxtyping import Array, Float, Int
 
-from ssd_jax.config.rules import refuse_conflicts
-from ssd_jax.config.sections import Config, SampleConfig
+from ssd_jax.config.sections import SampleConfig
 from ssd_jax.guidance.projection import TokenPrediction
 from ssd_jax.protocols import AnySampler, Context, DraftingSampler, Model, Step
 from ssd_jax.utils.errors import InputError
-
-
-def check_for_pairs(config: Config, settings: SampleConfig) -> None:
-    refuse_conflicts(
-        {
-            "cfg_scale needs a model that was trained with data.prompt_dropout above 0.": (
-                settings.cfg_scale != 1 and not config.data.prompt_dropout
-            ),
-            "A model of pairs writes one response, so it needs stop_at_end=true.": (
-                config.data.prompt_column and not settings.stop_at_end
-            ),
-        }
-    )
 
 
 def with_classifier_free_guidance(

@@ -12,15 +12,14 @@ from ssd_jax.config.rules import (
     refuse_conflicts,
     updated,
 )
-from ssd_jax.config.sections import SAMPLE_SETTINGS, SEED
+from ssd_jax.config.sections import SAMPLE_SETTINGS, SEED, Config, SampleConfig
 from ssd_jax.data.target_files import as_targets
 from ssd_jax.data.targets import check_controls
 from ssd_jax.guidance.guide import Guide, spec_of
 from ssd_jax.guidance.lexical import LexicalConstraints
 from ssd_jax.guidance.rewards import Reward, as_reward
-from ssd_jax.protocols import GenerationRequest, Model
+from ssd_jax.protocols import Family, GenerationRequest, Model
 from ssd_jax.sampling.checks import MAX_ATTEMPTS, can_check, default_attempts
-from ssd_jax.sampling.classifier_free import check_for_pairs
 from ssd_jax.sampling.particles import (
     DEFAULT_PARTICLES,
     MAX_PARTICLES,
@@ -31,6 +30,21 @@ from ssd_jax.sampling.ranking import MAX_CANDIDATES, Ranking, check_ranking
 from ssd_jax.utils.errors import InputError
 
 _MAX_SAMPLES = 10**7
+
+
+def check_settings(family: Family, config: Config, settings: SampleConfig) -> None:
+    """Refuses the sampling settings that the family, or the way it was trained, rules out."""
+    family.check_settings(config, settings)
+    refuse_conflicts(
+        {
+            "cfg_scale needs a model that was trained with data.prompt_dropout above 0.": (
+                settings.cfg_scale != 1 and not config.data.prompt_dropout
+            ),
+            "A model of pairs writes one response, so it needs stop_at_end=true.": (
+                config.data.prompt_column and not settings.stop_at_end
+            ),
+        }
+    )
 
 
 def check_request(
@@ -77,8 +91,7 @@ def check_request(
         raise InputError("rewards is a list of functions, each of which scores a list of texts.")
     specs = [spec_of(guide) for guide in guides]
     settings = family.resolve_settings(settings, chosen, specs)
-    family.check_settings(model.config, settings)
-    check_for_pairs(model.config, settings)
+    check_settings(family, model.config, settings)
     texts = [prompts] if isinstance(prompts, str) else prompts
     best_of = check_value("best_of", best_of, int, between(1, MAX_CANDIDATES))
     request = GenerationRequest(

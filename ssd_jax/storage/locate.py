@@ -87,10 +87,8 @@ def read_model(name: str | os.PathLike[str]) -> StoredModel:
             "embed_sum_layer.pt. To train one from a RoBERTa, BERT or DistilBERT masked LM, use "
             "--config.model.init_from."
         )
-    causal, sample = (
-        read_pretrained(found, "causal LM"),
-        SampleConfig(max_new_tokens=50, top_p=0.95),
-    )
+    causal = read_pretrained(found, "causal LM")
+    sample = SampleConfig(max_new_tokens=50, top_p=0.95)
     config = Config(data=DataConfig(pack=True), model=causal.config, sample=sample)
     return as_base_model(
         StoredModel(config, causal.tokenizer, causal.weights_of_tokens(), found.card()),

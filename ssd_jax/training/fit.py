@@ -20,8 +20,8 @@ from ssd_jax.families.registry import (
 )
 from ssd_jax.nn.weights import Weights, check_shapes
 from ssd_jax.protocols import Model
-from ssd_jax.sampling.classifier_free import check_for_pairs
 from ssd_jax.sampling.pipeline import rehearse
+from ssd_jax.sampling.request import check_settings
 from ssd_jax.storage.checkpoints import Damaged, Groups
 from ssd_jax.storage.run import RunDirectory
 from ssd_jax.storage.stored import StoredModel
@@ -89,8 +89,7 @@ def train(
 def check_sample_section(config: Config) -> None:
     """Refuses sampling settings that would otherwise fail only at the first evaluation."""
     with located("In the config's sample section"):
-        family_of(config).check_settings(config, config.sample)
-        check_for_pairs(config, config.sample)
+        check_settings(family_of(config), config, config.sample)
 
 
 def _latest_sound(run: RunDirectory) -> _Saved:
@@ -138,8 +137,7 @@ def _with_inherited(config: Config, sample: SampleConfig) -> Config:
     if not taken:
         return config
     try:
-        family_of(config).check_settings(config, sample)
-        check_for_pairs(config, sample)
+        check_settings(family_of(config), config, sample)
     except InputError as error:
         log.warning("The sampling settings of %s are not used: %s", config.model.init_from, error)
         return config

@@ -165,11 +165,9 @@ class EmbeddingSampler(BaseSampler):
         offsets: Float[Array, "length rows"],
     ) -> tuple[Float[Array, "length size"], Float[Array, "length rows"]]:
         """x_0 and its logits, given a clean prompt, and with any classifier-free guidance."""
-        network, table, in_prompt = (
-            self.network,
-            self.network.embeddings.table,
-            (known >= 0)[:, None],
-        )
+        network = self.network
+        table = self.network.embeddings.table
+        in_prompt = (known >= 0)[:, None]
 
         def predict(prompt: Float[Array, "length size"]) -> tuple[Array, ...]:
             fed = jnp.where(in_prompt & feedback.any(), prompt, feedback)

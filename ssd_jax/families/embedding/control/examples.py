@@ -55,8 +55,7 @@ def labelled_data(config: Config, model: Model) -> tuple[Config, TrainingData]:
         log.warning(f"{unknown:.0%} of the labelled words are outside the model's vocabulary.")
 
     def dataset(indices: np.ndarray) -> Dataset:
-        rows = [[tokenizer.start_id, *ids[index], tokenizer.end_id] for index in indices]
-        documents = Documents(np.concatenate(rows), np.cumsum([len(row) for row in rows]))
+        documents = Documents.of((ids[index] for index in indices), tokenizer)
         asked = np.stack([task.of_text(texts[index]).astype(np.int16) for index in indices])
         return Dataset(documents, config.model.max_length, pack=False, labels=asked)
 
