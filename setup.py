@@ -5,6 +5,6 @@ from setuptools import find_packages, setup
 setup(
     packages=[*find_packages(include=["ssd_jax*"]), "ssd_jax._configs"],
     package_dir={"ssd_jax._configs": "configs"},
-    package_data={"ssd_jax": ["py.typed", "models/**/*"]},
+    package_data={"ssd_jax": ["py.typed", "models/**/*", "parallel/*.txtpb"]},
     include_package_data=False,
 )

@@ -23,7 +23,7 @@ def test_slices_give_the_loss_and_gradients_of_the_whole(vocab):
         return optax.softmax_cross_entropy_with_integer_labels(logits, targets) @ weights
 
     def sliced(*inputs):
-        return cross_entropy(*inputs, targets, "float32") @ weights
+        return cross_entropy(*inputs, targets, tiny_config().model) @ weights
 
     found, wanted = (jax.jit(jax.value_and_grad(f, (0, 1, 2)))(*inputs) for f in (sliced, whole))
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-4, rtol=1e-5), found, wanted)

@@ -37,7 +37,7 @@ from ssd_jax.sampling.loop import sample_block
 from ssd_jax.training.step import Stepper
 
 
-def _config(setting: Setting, shape: Shape, roberta: bool = False, muon: bool = False) -> Config:
+def config_of(setting: Setting, shape: Shape, roberta: bool = False, muon: bool = False) -> Config:
     config = ssd_jax.load_config("ssdlm_paper") if roberta else ssd_jax.default_config()
     config.model.update(layers=shape.layers, width=shape.width, mlp_width=4 * shape.width)
     config.model.update(heads=shape.heads, max_length=WINDOW, dtype=setting.dtype, dropout=0.0)
@@ -64,7 +64,7 @@ def _random_network(template: Any, dtype: str) -> Any:
 
 
 def _sampler(setting: Setting, published: bool) -> tuple[SimplexSampler, Context]:
-    config = _config(setting, setting.model, published)
+    config = config_of(setting, setting.model, published)
     network = _random_network(network_template(config, setting.model.vocab), setting.dtype)
     sampler = SimplexSampler.create(network, config.sample)
     capacity, _ = next_stage(sampler, WINDOW - BLOCK, CONTEXT, blocks=1)
@@ -75,7 +75,7 @@ def _sampler(setting: Setting, published: bool) -> tuple[SimplexSampler, Context
 def _guidance(setting: Setting) -> tuple[Guidance, Any]:
     """A classifier that reads the block alone at every step, and its state."""
     shape = setting.classifier
-    config = _config(setting, shape, roberta=True).model
+    config = config_of(setting, shape, roberta=True).model
     template = nnx.eval_shape(
         lambda: SequenceClassifier(config, shape.vocab, 2, "tanh", nnx.Rngs(0))
     )
@@ -120,7 +120,7 @@ def prefill(setting: Setting) -> Job:
 
 
 def training(setting: Setting, muon: bool = False) -> Job:
-    shape, config = setting.model, _config(setting, setting.model, muon=muon)
+    shape, config = setting.model, config_of(setting, setting.model, muon=muon)
     stepper = Stepper.of(config, shape.vocab)
     state = jax.jit(stepper.init, donate_argnums=0)(_random_weights(stepper.template))
     state = parallel.replicate(state)

@@ -20,21 +20,32 @@ def _parser() -> common.Parser:
     add("--workdir", help="where the run is kept: a folder, or gs://... (default: runs/CONFIG)")
     add("--dry_run", action="store_true", help="print the run's size and cost, and train nothing")
     add("--devices", type=int, help="for --dry_run: plan for this many devices, not the local ones")
+    add(
+        "--accelerator",
+        choices=["h100", "tpu"],
+        help="for --dry_run: compile for an H100, or lower for a TPU, on a machine with neither",
+    )
     process_flags.add_to(parser)
     return parser
 
 
-def _dry_run(values: dict[str, Any]) -> None:
+def _dry_run(values: dict[str, Any], accelerator: str | None) -> None:
     from ssd_jax.families.registry import check_training_config
+    from ssd_jax.parallel.accelerators import planning_for
     from ssd_jax.training.dry_run import report
 
-    for line in report(check_training_config(values)):
-        print(line, flush=True)
+    with planning_for(accelerator):
+        for line in report(check_training_config(values)):
+            print(line, flush=True)
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     args, values = config_flags.parse(_parser(), sys.argv[1:] if argv is None else argv)
     count = sections.check_config(values).train.eval_samples  # checked before JAX's slow import
+    if args.accelerator:
+        if not args.dry_run:
+            raise ssd_jax.InputError("--accelerator goes with --dry_run. A run finds its devices.")
+        args.devices = 1 if args.devices is None else args.devices
     if args.devices is not None:
         if not args.dry_run:
             raise ssd_jax.InputError("--devices goes with --dry_run. A run uses every device.")
@@ -44,7 +55,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         parallel.use_virtual_devices(args.devices)
     prints = args.devices is not None or process_flags.join(args)
     if args.dry_run:
-        _dry_run(values)
+        _dry_run(values, args.accelerator)
         return
 
     model = ssd_jax.fit(values, workdir := args.workdir or Path("runs", Path(args.config).stem))

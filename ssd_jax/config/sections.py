@@ -24,6 +24,7 @@ from ssd_jax.config.rules import (
 DEFAULT_JUDGE = "openai-community/gpt2"
 DEFAULT_PARSER = "en_core_web_sm"
 MAX_NEW_TOKENS, MAX_WINDOW = 2**16, 2**15
+WHOLE_MATRICES = 2**17  # as a muon_panel: no matrix is wider
 DENSE_UP_TO = 2048  # tokens in the vocabulary
 SEED = between(0, 2**32 - 1)
 PLACEMENT = one_of("informative", "uniform")
@@ -189,7 +190,7 @@ class DiffusionConfig:
         "auto",
         NOISE,
         "dense noise is exact, and sparse is a faster approximation. "
-        f"auto is dense for a vocabulary of up to {DENSE_UP_TO} tokens.",
+        f"auto is dense for a vocabulary of up to {DENSE_UP_TO} tokens, and on a TPU.",
     )
     time_init: float = setting(0.1, NOT_NEGATIVE, "The time layer starts uniform within ± this.")
     schedule: str = setting("cosine", ANY, "The noise schedule: cosine, sqrt, or your own.")
@@ -260,6 +261,12 @@ class OptimizerConfig:
         0.99,
         BELOW_ONE,
         "Decay of the moving average of the weights, which sampling uses; 0 is off.",
+    )
+    muon_panel: int = setting(
+        0,
+        between(0, WHOLE_MATRICES),
+        "Most rows of a matrix that Muon orthogonalizes together. Panels are a faster "
+        "approximation. 0 is a quarter of a step's tokens, at least 128; a resumed run keeps its own.",
     )
 
 
@@ -452,6 +459,9 @@ def check_config(values: Mapping[str, Any]) -> Config:
             ),
             "tokenizer.vocab_size must be at least 258 for bpe: 256 bytes and 2 special tokens.": (
                 tokenizer.kind == "bpe" and tokenizer.vocab_size < 258
+            ),
+            "optimizer.muon_panel is for optimizer.name=muon.": (
+                config.optimizer.muon_panel and config.optimizer.name != "muon"
             ),
             "train.accumulation can't be more than train.batch_size.": (
                 config.train.accumulation > config.train.batch_size

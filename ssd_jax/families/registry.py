@@ -36,6 +36,10 @@ def family_of(config: Config) -> Family:
     return extensions.find("family", config.model.family, FAMILIES)()
 
 
+def is_built_in(config: Config) -> bool:
+    return config.model.family in FAMILIES
+
+
 def names_extensions(config: Config) -> bool:
     """Whether the config names a family, schedule, transition or loss that a user registered."""
     return bool(extensions.records(dataclasses.asdict(config)))

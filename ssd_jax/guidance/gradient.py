@@ -16,6 +16,7 @@ from ssd_jax.guidance.guide import BoundGuide, Draft, GuideSpec
 from ssd_jax.guidance.projection import TokenPrediction
 from ssd_jax.guidance.tilt import normalized_gain, tilt
 from ssd_jax.protocols import AnySampler, Step
+from ssd_jax.utils import backend
 
 log = logging.getLogger(__name__)
 
@@ -106,7 +107,8 @@ class LogitGuidance(GradientGuidance):
                 trims &= scorer.reads_context
             if spec.is_automatic:
                 guide = _economical(guide, sampler, bool(scorer))
-            guides.append(guide.replace(trims_context=trims))
+            always = backend.platform() == "gpu" and not spec.is_automatic and all(guide.fresh)
+            guides.append(guide.replace(trims_context=trims, always_runs=always))
         return cls(tuple(guides), tokenizer.start_id if responds else None)
 
     def __call__(
@@ -158,27 +160,38 @@ def _on_due_rows(
 ) -> Any:
     """Replaces the due rows' `results` by `function`'s, a few rows at a time."""
     _, tokens, lengths, _ = rows
-    is_cpu = jax.default_backend() == "cpu"
+    is_cpu = backend.platform() == "cpu"
     count = min(_ROWS_AT_ONCE_ON_A_CPU, len(is_due)) if is_cpu else len(is_due)
     # A classifier costs as much on padding as on text, so it gets a context cut close to size.
     halvings = range(3 if guide.trims_context else 1)
     sizes = sorted({max(tokens.shape[1] >> each, 1) for each in halvings})
-    order = jnp.argsort(jnp.where(is_due, lengths, tokens.shape[1] + 1))
 
     def trimmed(size: int, logits: Array, tokens: Array, *others: Any) -> Any:
         return jax.vmap(function)(logits, tokens[:, :size], *others)
 
-    def update(number: Array, results: Any) -> Any:
+    def fitting(longest: Int[Array, ""]) -> Int[Array, ""]:
+        return (longest > jnp.array(sizes[:-1], int)).sum()
+
+    def update_all(size: int) -> Any:
+        choose = functools.partial(jax.vmap(jnp.where), is_due)
+        return jax.tree.map(choose, trimmed(size, *rows), results)
+
+    def update_some(number: Array, results: Any) -> Any:
         chosen = jax.lax.dynamic_slice_in_dim(order, number * count, count)
-        longest = (lengths * is_due)[chosen].max()
-        fitting = jnp.searchsorted(jnp.array(sizes[:-1], int), longest)
         branches = [functools.partial(trimmed, size) for size in sizes]
-        new = jax.lax.switch(fitting, branches, *jax.tree.map(lambda x: x[chosen], rows))
+        own = jax.tree.map(lambda x: x[chosen], rows)
+        new = jax.lax.switch(fitting((lengths * is_due)[chosen].max()), branches, *own)
         places = jnp.where(is_due[chosen], chosen, len(is_due))
         return jax.tree.map(lambda old, x: old.at[places].set(x, mode="drop"), results, new)
 
     rows, results = jax.tree.map(jnp.asarray, (rows, results))
-    return jax.lax.fori_loop(0, -(-is_due.sum() // count), update, results)
+    if guide.always_runs:
+        return update_all(sizes[-1])
+    if count == len(is_due):
+        branches = [lambda: results, *(functools.partial(update_all, size) for size in sizes)]
+        return jax.lax.switch(is_due.any() * (1 + fitting((lengths * is_due).max())), branches)
+    order = jnp.argsort(jnp.where(is_due, lengths, tokens.shape[1] + 1))
+    return jax.lax.fori_loop(0, -(-is_due.sum() // count), update_some, results)
 
 
 def _gradient(

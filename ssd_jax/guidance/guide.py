@@ -53,6 +53,8 @@ class BoundGuide(struct.PyTreeNode):
     score: Score = struct.field(pytree_node=False)
     rule: Rule = struct.field(pytree_node=False)
     trims_context: bool = struct.field(pytree_node=False, default=True)
+    # Whether it runs on every row at every step, with no branch for a GPU to wait at.
+    always_runs: bool = struct.field(pytree_node=False, default=False)
 
     def value(self, draft: Draft) -> Float[Array, ""]:
         try:

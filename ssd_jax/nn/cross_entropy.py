@@ -1,13 +1,15 @@
-"""Cross-entropy that holds the logits of only a slice of the vocabulary at a time."""
+"""Cross-entropy that, where memory matters, holds only a slice of the logits at a time."""
 
 import jax
 import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Float, Int
 
+from ssd_jax.config.sections import ModelConfig
 from ssd_jax.nn.layers import project
 
 _WIDEST_SLICE = 4096
+_KEPT_BY_A_LAYER = 8  # times its width, for each token: it keeps about twice as many numbers
 
 
 def cross_entropy(
@@ -15,11 +17,13 @@ def cross_entropy(
     table: Float[Array, "vocab width"],
     bias: Float[Array, " vocab"],
     targets: Int[Array, " n"],
-    dtype: str,
+    config: ModelConfig,
 ) -> Float[Array, " n"]:
     """Returns the cross-entropy of each target under the logits `hidden @ table.T + bias`."""
-    count = -(-len(table) // _WIDEST_SLICE)
-    if count == 1:
+    count, dtype = -(-len(table) // _WIDEST_SLICE), config.dtype
+    # Slices are computed twice, which pays only if the logits would outweigh the layers' states.
+    activations = 0 if config.remat else _KEPT_BY_A_LAYER * config.layers * config.width
+    if count == 1 or len(table) <= activations:
         logits = project(hidden, table.T, dtype) + bias[None]
         return optax.softmax_cross_entropy_with_integer_labels(logits, targets)
 

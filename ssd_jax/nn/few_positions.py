@@ -11,6 +11,7 @@ from flax import nnx
 from jaxtyping import Array, Float
 
 from ssd_jax.nn.transformer import Transformer
+from ssd_jax.utils import backend
 
 FEW_POSITIONS = 32  # over all of a device's rows
 
@@ -19,7 +20,7 @@ _transposes: dict[int, Array] = {}  # by the id of a kernel, for as long as that
 
 def for_few_positions(transformer: Transformer) -> Transformer | None:
     """Returns the copy, or None where it would be no faster."""
-    if jax.default_backend() != "cpu" or transformer.config.dtype != "float32":
+    if backend.platform() != "cpu" or transformer.config.dtype != "float32":
         return None
     copy = nnx.clone(transformer)
     for _, module in list(nnx.iter_modules(copy)):

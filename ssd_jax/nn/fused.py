@@ -1,10 +1,12 @@
-"""Attention as one cuDNN kernel. It takes its mask as a 16-bit bias for each head."""
+"""Attention's forward pass as one cuDNN kernel. It takes its mask as a 16-bit bias for each head."""
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-_MULTIPLE = 8  # cuDNN's backward pass refuses odd lengths
+from ssd_jax.utils import backend
+
+_MULTIPLE = 8  # cuDNN wants the rows of its bias aligned
 
 
 def can_fuse(queries: Float[Array, "heads length head_width"]) -> bool:
@@ -12,6 +14,7 @@ def can_fuse(queries: Float[Array, "heads length head_width"]) -> bool:
     device, head_width = jax.local_devices()[0], queries.shape[-1]
     return (
         queries.dtype == jnp.bfloat16
+        and not backend.is_planned()  # cuDNN builds its kernels on the device
         and head_width % 8 == 0
         and head_width <= 128
         and "cuda" in device.client.platform_version.lower()
@@ -19,6 +22,7 @@ def can_fuse(queries: Float[Array, "heads length head_width"]) -> bool:
     )
 
 
+@jax.custom_vjp
 def fused_attention(
     queries: Float[Array, "heads wanted head_width"],
     keys: Float[Array, "kv_heads length head_width"],
@@ -36,3 +40,21 @@ def fused_attention(
     mask = jnp.broadcast_to(mask, (heads, *mask.shape))
     mixed = jax.nn.dot_product_attention(queries, keys, values, mask=mask, implementation="cudnn")
     return mixed[:wanted].swapaxes(0, 1)
+
+
+def _backward(inputs: tuple[Array, ...], cotangent: Array) -> tuple[Array | None, ...]:
+    """Recomputes the scores with XLA's own kernels.
+
+    JAX 0.10 would have cuDNN compute a gradient of the mask too, for every row and head, and its
+    rule for that kernel under `vmap(grad(...))`, as guides have it, has a reported fault.
+    """
+    *arrays, mask = inputs
+
+    def attend(*arrays: Array) -> Array:
+        swapped = (x.swapaxes(0, 1) for x in arrays)
+        return jax.nn.dot_product_attention(*swapped, mask=mask[None]).swapaxes(0, 1)  # type: ignore[call-overload]
+
+    return *jax.vjp(attend, *arrays)[1](cotangent), None
+
+
+fused_attention.defvjp(lambda *inputs: (fused_attention(*inputs), inputs), _backward)

@@ -28,7 +28,7 @@ class OutputHead(nnx.Module):
     ) -> Float[Array, " length"]:
         """Returns each target's cross-entropy, without holding a large vocabulary's logits."""
         hidden = self.transform(hidden)
-        return cross_entropy(hidden, word_table, self.offsets, targets, self.config.dtype)
+        return cross_entropy(hidden, word_table, self.offsets, targets, self.config)
 
     @property
     def offsets(self) -> Float[Array, " vocab"]:

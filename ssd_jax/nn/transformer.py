@@ -5,6 +5,7 @@ can then have its own dropout key, so results don't depend on how a batch is spl
 """
 
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +16,7 @@ from ssd_jax.config.sections import ModelConfig
 from ssd_jax.nn.adapters import Adaptable, Adapted
 from ssd_jax.nn.attention import Attention, Cache, KeyValues, Wanted
 from ssd_jax.nn.layers import ACTIVATIONS, dropout, layer_norm, linear, split_key, table
+from ssd_jax.utils.deferred import fetched, has_deferred
 
 EVERY_POSITION = slice(None)
 
@@ -64,6 +66,21 @@ class Layer(Adaptable):
                 "contract", activation(self.mapped("gate", x, adapted)) * wide, adapted
             )
         return self.mapped("contract", activation(wide), adapted)
+
+
+def _run_layer(layer: Layer, *arguments: Any, wanted: Wanted) -> tuple[Array, KeyValues]:
+    return (fetched(layer) if has_deferred(layer) else layer)(*arguments, wanted=wanted)  # type: ignore[misc]
+
+
+def _is_not_a_weight(operation: Any, *_: Any, **__: Any) -> bool:
+    """What the backward pass may keep. It gathers and casts a sharded layer's weights again."""
+    return operation.name not in ("all_gather", "convert_element_type")
+
+
+def layer_prefixes(network: nnx.Module) -> tuple[str, ...]:
+    """How the names of its Transformer layers' weights begin. A layer fetches `Deferred` ones."""
+    layers = (path for path, module in nnx.iter_modules(network) if isinstance(module, Layer))
+    return tuple("".join(f"{part}." for part in path) for path in layers)
 
 
 class Transformer(nnx.Module):
@@ -119,10 +136,17 @@ class Transformer(nnx.Module):
 
         is_off = adapted is False or not config.adapter_rank
         where, written = None if is_off else jnp.broadcast_to(adapted, len(x)), []
-        for index, (layer, key) in enumerate(zip(self.layers, layer_keys, strict=True)):
-            kept = wanted if index == config.layers - 1 else EVERY_POSITION
-            call = functools.partial(Layer.__call__, wanted=kept)
-            run = jax.checkpoint(call) if config.remat else call
-            x, own = run(layer, x, positions, mask, cache[index] if cache else None, key, where)
+        layers, is_sharded = list(self.layers), has_deferred(self.layers[0])
+        for index, key in enumerate(layer_keys):
+            is_last = index == config.layers - 1
+            run = functools.partial(_run_layer, wanted=wanted if is_last else EVERY_POSITION)
+            if config.remat or is_sharded:
+                run = jax.checkpoint(run, policy=None if config.remat else _is_not_a_weight)
+            if is_sharded and not is_last:
+                # The next layer is gathered while this one runs, and no sooner.
+                layers[index + 1], x = jax.lax.optimization_barrier((layers[index + 1], x))
+            x, own = run(
+                layers[index], x, positions, mask, cache[index] if cache else None, key, where
+            )
             written.append(own)
         return self.norm(x) if config.norm == "pre" else x, tuple(written)

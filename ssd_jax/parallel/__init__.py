@@ -7,7 +7,7 @@ Batches are padded with all-zero rows until they divide among the devices, so su
 mean "nothing here".
 """
 
-from ssd_jax.parallel.arrays import map_rows, replicate, to_host, vote
+from ssd_jax.parallel.arrays import map_rows, own_shards, replicate, spans_processes, to_host, vote
 from ssd_jax.parallel.layout import DeviceLayout
 from ssd_jax.parallel.processes import (
     describe,
@@ -29,8 +29,10 @@ __all__ = [
     "is_first",
     "join",
     "map_rows",
+    "own_shards",
     "process_index",
     "replicate",
+    "spans_processes",
     "to_host",
     "use_virtual_devices",
     "vote",

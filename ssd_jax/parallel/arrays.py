@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import jax
@@ -11,9 +11,11 @@ from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from ssd_jax.parallel.processes import is_alone
+from ssd_jax.utils import backend
 
 Tree = TypeVar("Tree")
 AXIS = "devices"
+_WHOLE = PartitionSpec()
 
 
 def vote(yes: bool) -> Any:
@@ -30,16 +32,18 @@ def _largest() -> Callable[[jax.Array], jax.Array]:
 def mesh_sharding(*axes: str | None) -> NamedSharding:
     """A sharding on the one-axis mesh of all devices. With no `axes`, it replicates."""
     # In order of process, so that each one's rows of a batch are a slice.
-    devices = sorted(jax.devices(), key=lambda device: device.process_index)
+    devices = sorted(backend.devices(), key=lambda device: device.process_index)
     return NamedSharding(Mesh(np.array(devices), (AXIS,)), PartitionSpec(*axes))
 
 
 def put(tree: Tree, shardings: Any) -> Tree:
-    """Like `jax.device_put`, for arrays of which every host has the same whole copy."""
+    """Like `jax.device_put`, for arrays that are in place, or of which every host has a copy."""
     if is_alone():
         return jax.device_put(tree, shardings)
 
     def one(array: Any, sharding: NamedSharding) -> jax.Array:
+        if isinstance(array, jax.Array) and array.sharding == sharding:
+            return array
         # device_put would send each array to every host, to check that the copies are equal.
         whole = np.asarray(array, jax.numpy.result_type(array))
         return jax.make_array_from_callback(whole.shape, sharding, whole.__getitem__)
@@ -56,11 +60,23 @@ def to_host(tree: Tree) -> Tree:
     """Copies whole arrays to every host, gathering one at a time to save device memory."""
 
     def whole(array: Any) -> Any:
-        if array.is_fully_addressable or array.is_fully_replicated:
-            return array
-        return multihost_utils.process_allgather(array, tiled=True)
+        return multihost_utils.process_allgather(array, True) if spans_processes(array) else array
 
     return jax.device_get(jax.tree.map(whole, tree))
+
+
+def spans_processes(array: Any) -> bool:
+    """Whether other processes hold parts of the array that this one lacks."""
+    is_on_devices = isinstance(array, jax.Array)
+    return is_on_devices and not (array.is_fully_addressable or array.is_fully_replicated)
+
+
+def own_shards(array: Any) -> Iterator[tuple[tuple[slice, ...], np.ndarray]]:
+    """Copies the parts that this process holds to the host, one at a time, each with its index."""
+    if isinstance(array, jax.Array) and not array.is_fully_replicated:
+        yield from ((shard.index, np.asarray(shard.data)) for shard in array.addressable_shards)
+    else:
+        yield (slice(None),) * np.ndim(array), np.asarray(array)
 
 
 def host_slice(count: int, microbatches: int) -> slice:
@@ -95,13 +111,15 @@ def sum_over_devices(tree: Tree) -> Tree:
     return jax.lax.psum(tree, AXIS) if jax.lax.axis_size(AXIS) > 1 else tree
 
 
-def on_mesh(function: Callable[[Any, Any], Tree]) -> Callable[[Any, Any], Tree]:
-    """Maps `function(shared, own_rows)` over the mesh. Each device must give the same result."""
+def on_mesh(
+    function: Callable[[Any, Any], Tree], shared_specs: Any = _WHOLE, result_specs: Any = _WHOLE
+) -> Callable[[Any, Any], Tree]:
+    """Maps `function(shared, own_rows)` over the mesh. By default, all must give one result."""
     return jax.shard_map(
         lambda shared, rows: function(shared, jax.tree.map(lambda x: x[0], rows)),
         mesh=mesh_sharding().mesh,
-        in_specs=(PartitionSpec(), PartitionSpec(AXIS)),
-        out_specs=PartitionSpec(),
+        in_specs=(shared_specs, PartitionSpec(AXIS)),
+        out_specs=result_specs,
         check_vma=False,  # or jax.grad would sum over the devices by itself, for each microbatch
     )
 

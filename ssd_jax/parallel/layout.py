@@ -1,5 +1,6 @@
 """Spreads a training run's batches, state and steps over the devices."""
 
+import functools
 import math
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -22,6 +23,8 @@ from ssd_jax.parallel.arrays import (
     sum_over_devices,
 )
 from ssd_jax.parallel.processes import is_alone
+from ssd_jax.parallel.shards import split_sharding, sum_with_shards
+from ssd_jax.utils import backend
 
 _BATCHES_AHEAD = 2
 
@@ -47,18 +50,13 @@ class DeviceLayout(NamedTuple):
 
     @property
     def _uses_pmap(self) -> bool:
-        return is_alone() and not self.is_sharded
+        return is_alone() and not self.is_sharded and not backend.is_planned()
 
     def shardings(self, state: Any) -> Any:
         """Each array's sharding: replicated, or split on its longest axis that divides evenly."""
-
-        def sharding(array: Any) -> NamedSharding:
-            sizes = [size * (size % jax.device_count() == 0) for size in array.shape]
-            if not self.is_sharded or len(sizes) < 2 or not any(sizes):
-                return mesh_sharding()
-            return mesh_sharding(*[None] * sizes.index(max(sizes)), AXIS)
-
-        return jax.tree.map(sharding, state)
+        return jax.tree.map(
+            lambda x: split_sharding(x) if self.is_sharded else mesh_sharding(), state
+        )
 
     def place(self, state: Tree) -> Tree:
         """Moves arrays from the host to the devices, with their `shardings`."""
@@ -92,14 +90,7 @@ class DeviceLayout(NamedTuple):
     def sum_rows(self, function: Callable[[Any, Any], Tree]) -> Callable[[Any, Any], Tree]:
         """Runs `function(shared, microbatches)` on each device's rows, and sums the results."""
 
-        def summed(shared: Any, rows: Any) -> Tree:
-            return sum_over_devices(function(shared, rows))
-
-        mapped: Callable[[Any, Any], Tree]
-        if self._uses_pmap:
-            mapped = jax.pmap(summed, AXIS, in_axes=(None, 0), out_axes=None)
-        else:
-            mapped = jax.jit(on_mesh(summed))
+        mapped = self._compiled(self._summed(function))
 
         def run(shared: Any, rows: Any) -> Tree:
             count = len(jax.tree.leaves(rows)[0])
@@ -113,25 +104,31 @@ class DeviceLayout(NamedTuple):
     ) -> Any:
         """Joins the halves of a training step, summing `compute` over devices.
 
-        The step takes rows from `prefetch`, and donates the state's buffers. Sharded weights are
-        gathered once for all the microbatches. The optimizer's state is never gathered.
+        The step takes rows from `prefetch`, and donates the state's buffers. `compute` gets
+        sharded weights as `Deferred`, to gather when it needs them.
         """
+        summed = self._summed(compute)
 
-        def summed(state: Any, rows: Any) -> Any:
-            return sum_over_devices(compute(state, rows))
+        def step(state: Any, rows: Any) -> Any:
+            result = apply(state, summed(state, rows))
+            if self._uses_pmap:
+                return result
+            return jax.lax.with_sharding_constraint(result, self.shardings(result))
 
-        def step_on_device(state: Any, rows: Any) -> Any:
-            return apply(state, summed(state, rows))
+        return self._compiled(step, donate_argnums=0)
 
-        def laid_out(tree: Tree) -> Tree:
-            return jax.lax.with_sharding_constraint(tree, self.shardings(tree))
+    def _summed(self, function: Callable[[Any, Any], Tree]) -> Callable[[Any, Any], Tree]:
+        def summed(shared: Any, rows: Any) -> Tree:
+            return sum_over_devices(function(shared, rows))
 
-        def step_on_mesh(state: Any, rows: Any) -> Any:
-            return laid_out(apply(state, laid_out(on_mesh(summed)(state, rows))))
+        if self.is_sharded:
+            return functools.partial(sum_with_shards, function)
+        return summed if self._uses_pmap else on_mesh(summed)
 
-        if not self._uses_pmap:
-            return jax.jit(step_on_mesh, donate_argnums=0)
-        return jax.pmap(step_on_device, AXIS, in_axes=(None, 0), out_axes=None, donate_argnums=0)
+    def _compiled(self, function: Callable[[Any, Any], Any], **options: Any) -> Any:
+        if self._uses_pmap:
+            return jax.pmap(function, AXIS, in_axes=(None, 0), out_axes=None, **options)
+        return jax.jit(function, **options)
 
     def abstract(self, state: Any, row: Any) -> tuple[Any, Any]:
         """The step's arguments as shapes alone, given those of the state and of one row."""

@@ -9,6 +9,7 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
+from ssd_jax.utils import backend
 from ssd_jax.utils.errors import InputError
 
 _SECONDS_TO_LEAVE = 60  # that a process which has failed waits for the others
@@ -52,7 +53,9 @@ def is_first() -> bool:
 def describe() -> str:
     """Names the job's devices, as in "4 × cpu in 2 processes"."""
     processes = "" if is_alone() else f" in {jax.process_count()} processes"
-    return f"{jax.device_count()} × {jax.local_devices()[0].device_kind}{processes}"
+    device = backend.devices()[0]
+    kind = device.device_kind if device.platform == backend.platform() else backend.platform()
+    return f"{jax.device_count()} × {kind}{processes}"
 
 
 def from_each_process(value: Any) -> list[Any]:

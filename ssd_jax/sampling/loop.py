@@ -10,6 +10,7 @@ from jaxtyping import Array, ArrayLike, Bool, Int, Key, UInt32
 
 from ssd_jax.protocols import Context, ContextCache, EarlyExit, Guidance, Sampler, Step
 from ssd_jax.sampling import watching
+from ssd_jax.utils import backend
 
 NO_STOP = -1  # a stop token that no vocabulary has
 
@@ -120,12 +121,24 @@ def sample_block(
         block = Written(tokens, before.block.calls + ~before.done, guidance_states)
         return _Denoising(state, block, unchanged, before.done | (unchanged >= patience))
 
-    def denoise_if_needed(before: _Denoising, number: Int[Array, ""]) -> tuple[_Denoising, None]:
-        return jax.lax.cond(before.done.all(), lambda x, _: x, denoise, before, number), None
+    def denoise_all(before: _Denoising, numbers: Int[Array, " group"]) -> _Denoising:
+        if len(numbers) == 1:
+            return denoise(before, numbers[0])
+        return jax.lax.scan(lambda *given: (denoise(*given), None), before, numbers)[0]
+
+    def denoise_if_needed(before: _Denoising, numbers: Array) -> tuple[_Denoising, None]:
+        return jax.lax.cond(before.done.all(), lambda x, _: x, denoise_all, before, numbers), None
 
     state, zeros = sampler.init(fold(first.keys, 0)), jnp.zeros(len(first.keys), jnp.int32)
     start = _Denoising(state, Written(sampler.tokens(state), zeros, first_states), zeros, ended)
-    return jax.lax.scan(denoise_if_needed, start, jnp.arange(sampler.steps))[0].block
+    groups = jnp.arange(sampler.steps).reshape(-1, 1 if show else _between_checks(sampler.steps))
+    return jax.lax.scan(denoise_if_needed, start, groups)[0].block
+
+
+def _between_checks(steps: int) -> int:
+    """How many steps run between checks for early exit, each of which stalls a GPU."""
+    sizes = (4, 5, 3, 2, 1) if backend.platform() == "gpu" else (1,)
+    return next(size for size in sizes if steps % size == 0)
 
 
 def sample_rows(

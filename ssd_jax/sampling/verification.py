@@ -15,6 +15,7 @@ from ssd_jax.protocols import NOT_FINITE, Context, ContextCache, DraftingSampler
 from ssd_jax.sampling import watching
 from ssd_jax.sampling.loop import Limits, Rows, Written, advanced, fold, guided, row_keys, spans
 from ssd_jax.sampling.watching import NO_TOKEN
+from ssd_jax.utils import backend
 
 
 class _Texts(NamedTuple):
@@ -84,15 +85,9 @@ class _Writer:
         """Writes the accepted part of each draft and one token more, and drafts what follows."""
         took_part = self._can_write(before.texts)
         expected = jnp.pad(before.draft, ((0, 0), (0, 1)), constant_values=NO_TOKEN)
-
-        def write(state: tuple[Array, _Texts, Array]) -> tuple[Array, _Texts, Array]:
-            place, texts, is_writing = state
-            texts, tokens = self._write_token(texts, verdicts, place, is_writing)
-            is_accepted = is_writing & (tokens == expected[:, place])
-            return place + 1, texts, is_accepted & self._can_write(texts)
-
-        start = jnp.int32(0), before.texts, took_part
-        _, texts, _ = jax.lax.while_loop(lambda state: state[2].any(), write, start)
+        at_once = backend.platform() == "gpu" and not self.guidance  # a loop would stall it
+        accept = self._accept_at_once if at_once else self._accept_in_turn
+        texts = accept(before.texts, verdicts, expected)
         counts = texts.lengths - before.texts.lengths
         if self.limits.watcher is not None:
             self._show(before, texts, counts)
@@ -104,6 +99,38 @@ class _Writer:
             accepted, so_far = jnp.maximum(counts - 1, 0), Context(texts.tokens, texts.lengths)
             draft = self.sampler.draft(verdicts, accepted, so_far, keys)
         return _Progress(texts, before.cache, draft, before.calls + took_part)
+
+    def _accept_in_turn(
+        self, texts: _Texts, verdicts: Any, expected: Int[Array, "batch places"]
+    ) -> _Texts:
+        def write(state: tuple[Array, _Texts, Array]) -> tuple[Array, _Texts, Array]:
+            place, texts, is_writing = state
+            texts, tokens = self._write_token(texts, verdicts, place, is_writing)
+            is_accepted = is_writing & (tokens == expected[:, place])
+            return place + 1, texts, is_accepted & self._can_write(texts)
+
+        start = jnp.int32(0), texts, self._can_write(texts)
+        return jax.lax.while_loop(lambda state: state[2].any(), write, start)[1]
+
+    def _accept_at_once(
+        self, texts: _Texts, verdicts: Any, expected: Int[Array, "batch places"]
+    ) -> _Texts:
+        """Chooses at every place as if the draft before it stood, and keeps what does stand."""
+        put = jax.vmap(jax.lax.dynamic_update_slice)
+        drafted, is_writing = put(texts.tokens, expected, (texts.lengths,)), self._can_write(texts)
+
+        def at(place: Int[Array, ""]) -> tuple[Array, Array, Array]:
+            before = texts._replace(tokens=drafted, lengths=texts.lengths + place)
+            after, tokens = self._write_token(before, verdicts, place, is_writing)
+            return tokens, after.ended, (tokens == expected[:, place]) & self._can_write(after)
+
+        tokens, ended, goes_on = jax.vmap(at, out_axes=1)(jnp.arange(expected.shape[1]))
+        last = goes_on.argmin(axis=1)
+        return texts._replace(
+            tokens=put(texts.tokens, tokens, (texts.lengths,)),
+            lengths=texts.lengths + (last + 1) * is_writing,
+            ended=ended[jnp.arange(len(last)), last],
+        )
 
     def _write_token(
         self, texts: _Texts, verdicts: Any, place: Int[Array, ""], is_writing: Bool[Array, " batch"]

@@ -5,10 +5,12 @@ import dataclasses
 import itertools
 import re
 import traceback
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
 
+import jax
+import numpy as np
 from etils import epath
 
 from ssd_jax import parallel
@@ -16,10 +18,13 @@ from ssd_jax.config.extensions import Record
 from ssd_jax.config.sections import Config
 from ssd_jax.data.tokenizer import Tokenizer
 from ssd_jax.storage import stored
+from ssd_jax.storage.checksums import joint_checksum
 from ssd_jax.storage.stored import StoredModel
 from ssd_jax.utils.errors import InputError, explained
 from ssd_jax.utils.files import is_remote
 
+FORMAT_VERSION = 3
+_LAST_WITH_A_CRC = 2  # which only a process that holds all of an array can compute
 Groups = Mapping[str, Mapping[str, Any]]
 # Orbax writes this last. On a disk it then renames the folder, but in a bucket it can't.
 _COMMITTED, _DRAFT_SUFFIX = "commit_success.txt", ".orbax-checkpoint-tmp"
@@ -69,13 +74,29 @@ class Checkpoint(NamedTuple):
     held_out_loss: float | None
     extensions: list[Record]
     held_out_score: float | None = None  # the one that train.best_by names, unless that is the loss
+    version: int = FORMAT_VERSION
 
     def read(self, group: str) -> dict[str, Any]:
         """Reads a group's arrays onto the host, and verifies their checksum."""
-        with _reading(self.path):
-            arrays = _orbax().load_checkpointables(self.path, {group: None})[group]
-            stored.check_intact(arrays, self.checksums[group])
+        self.check(group, arrays := self.load(group))
         return arrays
+
+    def load(self, group: str, shardings: Callable[[Any], Any] | None = None) -> dict[str, Any]:
+        """Reads a group unchecked. With `shardings`, a process reads only its devices' shards."""
+        with _reading(self.path):
+            found = _orbax().checkpointables_metadata(self.path).metadata[group]
+            wanted: Any = dict.fromkeys(found, np.ndarray)
+            if shardings and self.version > _LAST_WITH_A_CRC:
+                shapes = {name: jax.ShapeDtypeStruct(x.shape, x.dtype) for name, x in found.items()}
+                wanted = {name: x.update(sharding=shardings(x)) for name, x in shapes.items()}
+            return _orbax().load_checkpointables(self.path, {group: wanted})[group]
+
+    def check(self, group: str, arrays: Mapping[str, Any]) -> None:
+        """Verifies what `load` gave. If that spans processes, all of them must call this."""
+        checksum = joint_checksum if self.version > _LAST_WITH_A_CRC else stored.checksum
+        if checksum(arrays) != self.checksums[group]:
+            with _reading(self.path):
+                raise ValueError("its tensors don't match their checksum")
 
     def model(self) -> StoredModel:
         """Reads the model, with its averaged (EMA) weights if it has them."""
@@ -113,10 +134,11 @@ class Checkpoints:
         path = self.folder / str(step)
         with _reading(path):
             about = _orbax().checkpointables_metadata(path).custom_metadata
-            config, needed = stored.read_header(about, path)
+            config, needed = stored.read_header(about, path, FORMAT_VERSION)
             tokenizer = Tokenizer(about["tokenizer"], about["start_id"], about["end_id"])
             loss, score = about.get("held_out_loss"), about.get("held_out_score")
-            return Checkpoint(path, config, tokenizer, about["checksums"], loss, needed, score)
+            checksums, version = about["checksums"], about["format_version"]
+            return Checkpoint(path, config, tokenizer, checksums, loss, needed, score, version)
 
     def merits(self) -> dict[int, float]:
         merits = {}
@@ -139,6 +161,7 @@ class Saver:
         self._checkpoints, self._keep = checkpoints, config.train.keep_checkpoints
         self._about = {
             **stored.header(dataclasses.asdict(config)),
+            "format_version": FORMAT_VERSION,
             "tokenizer": tokenizer.definition,
             "start_id": tokenizer.start_id,
             "end_id": tokenizer.end_id,
@@ -151,9 +174,9 @@ class Saver:
     def save(
         self, step: int, groups: Groups, loss: float | None, score: float | None = None
     ) -> None:
-        """Starts a save. Every process calls it with whole host arrays; the first writes them."""
+        """Starts a save. Every process calls it, and writes the shards that it holds."""
         self.wait()
-        checksums = {name: stored.checksum(arrays) for name, arrays in groups.items()}
+        checksums = {name: joint_checksum(arrays) for name, arrays in groups.items()}
         about = self._about | {
             "checksums": checksums,
             "held_out_loss": loss,

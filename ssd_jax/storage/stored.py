@@ -7,8 +7,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ssd_jax.config.extensions import Record, records
-from ssd_jax.config.sections import Config, check_config, with_default_next_token_weight
+from ssd_jax.config.rules import updated
+from ssd_jax.config.sections import (
+    WHOLE_MATRICES,
+    Config,
+    check_config,
+    with_default_next_token_weight,
+)
 from ssd_jax.data.tokenizer import Tokenizer
+from ssd_jax.parallel import own_shards
 from ssd_jax.utils.errors import InputError
 
 FORMAT_VERSION = 2
@@ -35,15 +42,20 @@ def header(sections: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def read_header(about: Mapping[str, Any], source: object) -> tuple[Config, list[Record]]:
-    """The config and the extensions in a stored record of any version up to this one."""
-    if (version := about["format_version"]) not in range(1, FORMAT_VERSION + 1):
+def read_header(
+    about: Mapping[str, Any], source: object, newest: int = FORMAT_VERSION
+) -> tuple[Config, list[Record]]:
+    """The config and the extensions in a stored record of any version up to the `newest`."""
+    if (version := about["format_version"]) not in range(1, newest + 1):
         raise InputError(
             f"{source} has the format version {version}, and this ssd_jax reads up to "
-            f"{FORMAT_VERSION}. Upgrade ssd_jax."
+            f"{newest}. Upgrade ssd_jax."
         )
     # A record without next_token_weight is of a model that has no next-token head.
     config = with_default_next_token_weight(check_config(about["config"]), about["config"], 0.0)
+    optimizer = about["config"].get("optimizer", {})
+    if optimizer.get("name") == "muon" and "muon_panel" not in optimizer:
+        config = updated(config, {"optimizer": {"muon_panel": WHOLE_MATRICES}})
     return config, about.get("extensions", [])
 
 
@@ -61,4 +73,5 @@ def check_intact(arrays: Mapping[str, Any], expected: int) -> None:
 
 
 def all_finite(arrays: Mapping[str, Any]) -> bool:
-    return all(np.isfinite(array).all() for array in arrays.values())
+    """Of a sharded array, it checks the parts that this process holds."""
+    return all(np.isfinite(x).all() for each in arrays.values() for _, x in own_shards(each))

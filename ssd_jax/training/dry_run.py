@@ -13,12 +13,12 @@ from ssd_jax.config.sections import Config
 from ssd_jax.data.rows import Batch
 from ssd_jax.data.tokenizer import from_hub
 from ssd_jax.families.registry import family_of
+from ssd_jax.parallel.accelerators import compile_ahead
+from ssd_jax.parallel.plans import Plan
 from ssd_jax.protocols import Example
 from ssd_jax.training.fit import check_sample_section
 from ssd_jax.training.step import Stepper
-
-# For a CPU, XLA drops the barriers that put off remat's second pass, and so saves no memory.
-_KEEP_BARRIERS = {"xla_disable_hlo_passes": "cse_barrier_expander"}
+from ssd_jax.utils import backend
 
 
 class AbstractStep(NamedTuple):
@@ -90,12 +90,16 @@ def report(config: Config) -> Iterator[str]:
     flops = step_flops(step)
     yield f"FLOPs per step: {flops:.3e}, and {flops * train.steps:.3e} in {train.steps:,} steps"
 
-    on_cpu = jax.default_backend() == "cpu"
-    compiled = step.function.lower(*step.arguments).compile(_KEEP_BARRIERS if on_cpu else None)
-    plan = compiled.memory_analysis()
-    kept = plan.argument_size_in_bytes + plan.output_size_in_bytes - plan.alias_size_in_bytes
+    if (compiled := compile_ahead(step.function, *step.arguments)) is None:
+        yield "The step lowers for a TPU. Only a TPU's own compiler can plan its memory."
+        return
+    plan = Plan.of(compiled)
     yield (
-        f"Memory per device: {_gigabytes(kept + plan.temp_size_in_bytes)}, of which "
-        f"{_gigabytes(kept)} is the state and the batch. "
-        f"This is the {jax.default_backend().upper()} compiler's plan."
+        f"Memory per device: {_gigabytes(plan.kept_bytes + plan.working_bytes)}, of which "
+        f"{_gigabytes(plan.kept_bytes)} is the state and the batch. "
+        f"This is the {backend.platform().upper()} compiler's plan."
     )
+    if backend.platform() == "gpu":
+        yield f"Kernels per step: {plan.kernels:,}, with {plan.host_waits:,} waits for the host"
+    if jax.device_count() > 1:
+        yield f"Collectives per step: {plan.listed_collectives}"

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import logging
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ssd_jax import parallel
@@ -62,13 +62,12 @@ def train(
             run.check_is_free()
             if parallel.is_first():
                 held.enter_context(run.claimed())
+        saved = _latest_sound(run, parallel.DeviceLayout.of(config.train))
         with parallel.failing_together():
-            saved = _latest_sound(run)
             if run.record.exists():
-                weight = run.read_record().config.diffusion.next_token_weight
-                config = with_default_next_token_weight(config, values, weight)
+                config = _with_own_defaults(config, values, run.read_record().config)
             config, data, given = _inputs(config, values.get("sample", {}), run, saved)
-        _check_all_see_the_same(config, data, saved.step)
+        _check_all_see_the_same(config, data)
 
         programs = training_programs(config, data.tokenizer.vocab_size)
         layout, template, step = programs.layout, programs.state_shapes, saved.step
@@ -86,29 +85,58 @@ def train(
     return wrap(stored_model(config, data.tokenizer, run, state))
 
 
+def _with_own_defaults(config: Config, values: Mapping[str, Any], recorded: Config) -> Config:
+    """A resumed run keeps the settings whose defaults may have been others when it began."""
+    if config.optimizer.name == "muon" and not config.optimizer.muon_panel:
+        config = updated(config, {"optimizer": {"muon_panel": recorded.optimizer.muon_panel}})
+    return with_default_next_token_weight(config, values, recorded.diffusion.next_token_weight)
+
+
 def check_sample_section(config: Config) -> None:
     """Refuses sampling settings that would otherwise fail only at the first evaluation."""
     with located("In the config's sample section"):
         check_settings(family_of(config), config, config.sample)
 
 
-def _latest_sound(run: RunDirectory) -> _Saved:
-    """The latest checkpoint that isn't damaged."""
+def _latest_sound(run: RunDirectory, layout: parallel.DeviceLayout) -> _Saved:
+    """The latest checkpoint that isn't damaged. All processes find the same one."""
+    with parallel.failing_together():
+        steps = run.checkpoints.steps()
+    _check_same({"configs": layout.is_sharded, "checkpoints": steps[-1:]})
     errors = []
-    for step in reversed(run.checkpoints.steps()):
+    for step in reversed(parallel.from_each_process(steps)[0]):
         try:
-            checkpoint = run.checkpoint(str(step))
-            groups = {name: checkpoint.read(name) for name in checkpoint.checksums}
+            with _damaged_together():
+                checkpoint = run.checkpoint(str(step))
+                shardings = layout.shardings if layout.is_sharded else None
+                groups = {name: checkpoint.load(name, shardings) for name in checkpoint.checksums}
+            for name, arrays in groups.items():
+                with _damaged_together():
+                    checkpoint.check(name, arrays)
         except Damaged as error:
-            errors.append(error)
+            errors.append(str(error))  # and not the error, whose frames hold the arrays
+            groups = {}
             continue
         for each in errors:
-            log.warning("%s", str(each).partition(" Move it")[0])
+            log.warning("%s", each.partition(" Move it")[0])
         model = StoredModel(checkpoint.config, checkpoint.tokenizer, groups["weights"])
         return _Saved(step, model, groups)
     if errors:  # starting afresh would hide the loss of the run
-        raise errors[0]
+        raise Damaged(errors[0])
     return _Saved()
+
+
+@contextlib.contextmanager
+def _damaged_together() -> Iterator[None]:
+    """Damage that one process finds in its shards makes all of them pass over the checkpoint."""
+    found = None
+    with parallel.failing_together():
+        try:
+            yield
+        except Damaged as error:
+            found = str(error)
+    for message in filter(None, parallel.from_each_process(found)):
+        raise Damaged(message)
 
 
 def _inputs(
@@ -145,8 +173,8 @@ def _with_inherited(config: Config, sample: SampleConfig) -> Config:
     return dataclasses.replace(config, sample=sample)
 
 
-def _check_all_see_the_same(config: Config, data: TrainingData, step: int) -> None:
-    """Refuses a job whose processes have different configs, data or checkpoints."""
+def _check_all_see_the_same(config: Config, data: TrainingData) -> None:
+    """Refuses a job whose processes have different configs or data."""
     values = dataclasses.asdict(config)
     seen = {
         "configs": {name: section for name, section in values.items() if name != "data"},
@@ -157,8 +185,11 @@ def _check_all_see_the_same(config: Config, data: TrainingData, step: int) -> No
             config.data.prompt_dropout,
         ],
         "tokenizers": data.tokenizer.digest,
-        "checkpoints": step,
     }
+    _check_same(seen)
+
+
+def _check_same(seen: Mapping[str, Any]) -> None:
     for index, theirs in enumerate(everyones := parallel.from_each_process(seen)):
         for name in (name for name in seen if theirs[name] != everyones[0][name]):
             raise InputError(

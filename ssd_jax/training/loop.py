@@ -215,9 +215,12 @@ class Trainer:
         return {"samples": texts} if texts else {}
 
     def _save(self, state: TrainState, step: int, scores: Mapping[str, Any]) -> None:
-        groups = parallel.to_host(to_groups(state))
-        for arrays in groups.values():
-            self._check_finite(arrays, step)
+        groups = to_groups(state)
+        groups = groups if self.layout.is_sharded else parallel.to_host(groups)
+        self.saver.wait()  # so that a process can fail below without waiting for the others
+        with parallel.failing_together():
+            for arrays in groups.values():
+                self._check_finite(arrays, step)
         best_by = self.config.train.best_by
         score = None if best_by == "loss" else scores.get(f"held_out/{best_by}")
         self.saver.save(step, groups, scores.get("held_out/loss"), score)

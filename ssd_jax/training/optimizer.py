@@ -2,8 +2,9 @@
 
 import optax
 
-from ssd_jax.config.sections import OptimizerConfig
+from ssd_jax.config.sections import WHOLE_MATRICES, Config, OptimizerConfig
 from ssd_jax.nn.weights import Weights
+from ssd_jax.training.muon import automatic_panel, muon
 
 
 def learning_rate(config: OptimizerConfig, steps: int) -> optax.Schedule:
@@ -31,12 +32,18 @@ def _optimizer_names(weights: Weights) -> dict[str, str]:
     return {name: "muon" if name.endswith(".kernel") else "adamw" for name in weights}
 
 
-def build_optimizer(config: OptimizerConfig, steps: int) -> optax.GradientTransformation:
+def muon_panel(config: Config) -> int:
+    tokens = config.train.batch_size * config.model.max_length
+    return config.optimizer.muon_panel or automatic_panel(tokens)
+
+
+def build_optimizer(
+    config: OptimizerConfig, steps: int, panel: int = WHOLE_MATRICES
+) -> optax.GradientTransformation:
     rate, decay = learning_rate(config, steps), config.weight_decay
     optimizer = optax.adamw(rate, config.beta1, config.beta2, weight_decay=decay, mask=_decaying)
     if config.name == "muon":
-        # Scaled to the size of AdamW's updates, so that one learning rate suits both.
-        muon = optax.contrib.muon(rate, weight_decay=decay, consistent_rms=0.2)
-        optimizer = optax.partition({"muon": muon, "adamw": optimizer}, _optimizer_names)
+        parts = {"muon": muon(rate, decay, panel), "adamw": optimizer}
+        optimizer = optax.partition(parts, _optimizer_names)
     clip = optax.clip_by_global_norm(config.clip_norm) if config.clip_norm else optax.identity()
     return optax.chain(clip, optimizer)

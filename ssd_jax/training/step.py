@@ -13,11 +13,13 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from ssd_jax.config.sections import Config
 from ssd_jax.data.rows import Batch
-from ssd_jax.families.registry import family_of
+from ssd_jax.families.registry import family_of, is_built_in
+from ssd_jax.nn.transformer import layer_prefixes
 from ssd_jax.nn.weights import Weights, weights_of, with_weights
 from ssd_jax.protocols import Objective, WeightedSum
-from ssd_jax.training.optimizer import build_optimizer
+from ssd_jax.training.optimizer import build_optimizer, muon_panel
 from ssd_jax.training.state import TrainState
+from ssd_jax.utils.deferred import fetched
 
 
 class Gradients(NamedTuple):
@@ -66,8 +68,10 @@ class Stepper:
     ) -> None:
         self.build, self.objective, self.ema = build, objective, config.optimizer.ema
         self.template = nnx.eval_shape(lambda: build(nnx.Rngs(0)))
-        self.optimizer = build_optimizer(config.optimizer, config.train.steps)
+        self.optimizer = build_optimizer(config.optimizer, config.train.steps, muon_panel(config))
         self.is_trained = functools.partial(family_of(config).is_trained, config)
+        # A user's own network might read a layer's weights anywhere, so it gets them all whole.
+        self._fetched_later = layer_prefixes(self.template) if is_built_in(config) else ()
         keys = jax.random.split(jax.random.key(config.train.seed), 3)
         self.init_key, self.train_key, self.held_out_key = keys
 
@@ -88,12 +92,17 @@ class Stepper:
     def _trained(self, weights: Weights) -> Weights:
         return {name: x for name, x in weights.items() if self.is_trained(name)}
 
+    def _network(self, weights: Weights) -> nnx.Module:
+        """Fetches sharded weights, except those that a layer fetches for itself when it runs."""
+        now = {name: x for name, x in weights.items() if not name.startswith(self._fetched_later)}
+        return with_weights(self.template, weights | fetched(now))
+
     def compute_gradients(self, state: TrainState, microbatches: Batch) -> Gradients:
         """The gradient of the loss's sum, so that it adds over microbatches and devices."""
         key = jax.random.fold_in(self.train_key, state.step)
 
         def loss_sum(weights: Weights, batch: Batch) -> tuple[Array, dict[str, WeightedSum]]:
-            network = with_weights(self.template, state.weights | weights)
+            network = self._network(state.weights | weights)
             sums = batch_sums(self.objective, network, batch, key, training=True)
             return sums["loss"].sum, sums
 
@@ -126,7 +135,7 @@ class Stepper:
         """Sums the objective's figures with fixed noise, so that evaluations are comparable."""
 
         def sums(batch: Batch) -> dict[str, WeightedSum]:
-            network = with_weights(self.template, weights)
+            network = self._network(weights)
             return batch_sums(self.objective, network, batch, self.held_out_key, training=False)
 
         return _sum_over_microbatches(sums, microbatches)

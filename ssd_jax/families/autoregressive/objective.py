@@ -22,8 +22,8 @@ class NextTokenObjective:
         tokens, length, loss_mask = example.tokens, example.length, example.loss_mask
         packed = () if example.positions is None else (example.positions[:-1],)
         hidden, _ = network.encode_causally(tokens[:-1], key if training else None, *packed)
-        table, dtype = network.output_rows, network.config.dtype
-        losses = cross_entropy(hidden, table, jnp.zeros(len(table)), tokens[1:], dtype)
+        table = network.output_rows
+        losses = cross_entropy(hidden, table, jnp.zeros(len(table)), tokens[1:], network.config)
         if self.custom_loss:
             time = jnp.zeros_like(losses)
             losses = self.custom_loss(LossInputs(losses, network.logits(hidden), tokens[1:], time))

@@ -69,7 +69,8 @@ class SimplexSampler(struct.PyTreeNode):
         levels = schedule.levels(settings.steps, settings.placement, size, own_schedule)
         custom = custom_transition(settings.transition)
         if settings.noise == "auto":
-            is_sparse = network.is_sparse and settings.projection != "multi_hot" and not custom
+            is_sparse = sparse.draws_sparse(network.diffusion.noise, size)
+            is_sparse &= settings.projection != "multi_hot" and not custom
         else:
             is_sparse = sparse.is_sparse(settings.noise, size)
         return cls(

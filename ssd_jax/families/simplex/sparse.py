@@ -14,6 +14,8 @@ from jaxtyping import Array, Float, Int, Key, PRNGKeyArray
 
 from ssd_jax.config.sections import DENSE_UP_TO
 from ssd_jax.families.simplex.schedule import Levels
+from ssd_jax.nn.layers import project
+from ssd_jax.utils import backend
 from ssd_jax.utils.errors import InputError
 
 _LARGEST, _BULK_ROWS, _FED_BACK = 64, 16, 16
@@ -32,16 +34,36 @@ class SparseProbs(NamedTuple):
         self, table: Float[Array, "vocab width"], mean_row: Float[Array, " width"] | None = None
     ) -> Float[Array, "*lead width"]:
         """Returns the weighted sum of `table`'s rows. `mean_row` is needed if `spread` isn't 0."""
+        if backend.platform() == "tpu":  # where a product is quicker than a gather
+            is_drawn = jax.nn.one_hot(self.tokens, len(table), dtype=bool)
+            dense = jnp.where(is_drawn, self.weights[..., None], 0).sum(axis=-2)
+            mixed = project(dense, table, table.dtype)
+        elif backend.platform() == "gpu":  # which fuses the gather and the sum in one kernel
+            mixed = _weighted_rows(table, self.tokens, self.weights).sum(axis=-2)
+        else:
+            mixed = self._embed_in_turn(table)
+        return mixed if mean_row is None else mixed + jnp.tensordot(self.spread, mean_row, 0)
+
+    def _embed_in_turn(self, table: Float[Array, "vocab width"]) -> Float[Array, "*lead width"]:
+        """Adds a few rows at a time: all n are more numbers than a position's logits."""
 
         def add(total: Array, column: tuple[Array, Array]) -> tuple[Array, None]:
-            tokens, weights = column
-            return total + weights[..., None] * table.at[tokens].get(mode="promise_in_bounds"), None
+            return total + _weighted_rows(table, *column), None
 
-        # A few at a time: all n rows of a wide table are more numbers than a position's logits.
         columns = jnp.moveaxis(self.tokens, -1, 0), jnp.moveaxis(self.weights, -1, 0)
         zeros = jnp.zeros((*self.spread.shape, table.shape[1]), jnp.float32)
-        mixed, _ = jax.lax.scan(add, zeros, columns, unroll=3)
-        return mixed if mean_row is None else mixed + jnp.tensordot(self.spread, mean_row, 0)
+        return jax.lax.scan(add, zeros, columns, unroll=3)[0]
+
+
+def _weighted_rows(
+    table: Float[Array, "vocab width"], tokens: Int[Array, "*any"], weights: Float[Array, "*any"]
+) -> Float[Array, "*any width"]:
+    return weights[..., None] * table.at[tokens].get(mode="promise_in_bounds")
+
+
+def draws_sparse(noise: str, vocab_size: int) -> bool:
+    """Whether noise is sparse on this platform. On a TPU, exact noise costs no more."""
+    return is_sparse(noise, vocab_size) and not (noise == "auto" and backend.platform() == "tpu")
 
 
 def is_sparse(noise: str, vocab_size: int) -> bool:

@@ -15,6 +15,7 @@ from ssd_jax.families.embedding.control.network import TABLE, classifier_templat
 from ssd_jax.families.embedding.control.tasks import TASK_OF, TASKS
 from ssd_jax.guidance.guide import Draft, Guide, GuideSpec, from_classifier, spec_of
 from ssd_jax.nn.weights import with_stored_weights
+from ssd_jax.parallel import own_shards
 from ssd_jax.protocols import Model
 from ssd_jax.storage.card import CardText
 from ssd_jax.storage.export import Export, write_export
@@ -30,9 +31,12 @@ _FLOAT16_ERROR = 2e-3  # relative to an embedding's norm, if it and its copy are
 
 def same_embeddings(weights: Mapping[str, Any], table: Float[Array, "rows size"]) -> bool:
     """Whether the embeddings in a classifier's `weights` match `table`, up to rounding."""
-    copy, own = np.asarray(weights[TABLE], np.float32), np.asarray(table)
-    errors = np.linalg.norm(copy - own, axis=1) if copy.shape == own.shape else np.inf
-    return bool(np.all(errors <= _FLOAT16_ERROR * np.linalg.norm(own, axis=1)))
+    own = np.asarray(table)
+    allowed = _FLOAT16_ERROR * np.linalg.norm(own, axis=1)
+    return weights[TABLE].shape == own.shape and all(
+        np.all(np.linalg.norm(part - own[index], axis=1) <= allowed[index[0]])
+        for index, part in own_shards(weights[TABLE])  # a resumed run's may be sharded
+    )
 
 
 def _score(draft: Draft) -> Float[Array, ""]:
