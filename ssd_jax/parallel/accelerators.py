@@ -15,7 +15,8 @@ _GPUS_IN_A_HOST = 8
 _OPTIONS: dict[str, dict[str, Any]] = {
     # For a CPU, XLA drops the barriers that put off remat's second pass, and so saves no memory.
     "cpu": {"xla_disable_hlo_passes": "cse_barrier_expander"},
-    "gpu": {"xla_gpu_autotune_level": "0"},  # tuning times kernels on the device
+    # Tuning times kernels on the device. Without it, some of Triton's products fail to compile.
+    "gpu": {"xla_gpu_autotune_level": "0", "xla_gpu_enable_triton_gemm": False},
 }
 
 
@@ -50,4 +51,6 @@ def compile_ahead(function: Any, *arguments: Any) -> jax.stages.Compiled | None:
     if backend.is_planned() and backend.platform() == "tpu":
         function.trace(*arguments).lower(lowering_platforms=("tpu",))
         return None
-    return function.lower(*arguments).compile(_OPTIONS.get(backend.platform()))
+    is_real_gpu = backend.platform() == "gpu" and not backend.is_planned()
+    options = None if is_real_gpu else _OPTIONS.get(backend.platform())
+    return function.lower(*arguments).compile(options)

@@ -24,6 +24,7 @@ from ssd_jax.parallel.arrays import (
 )
 from ssd_jax.parallel.processes import is_alone
 from ssd_jax.parallel.shards import split_sharding, sum_with_shards
+from ssd_jax.parallel.sharing import share_on_mesh, share_under_pmap
 from ssd_jax.utils import backend
 
 _BATCHES_AHEAD = 2
@@ -99,18 +100,20 @@ class DeviceLayout(NamedTuple):
 
         return run
 
-    def train_step(
-        self, compute: Callable[[Any, Any], Any], apply: Callable[[Any, Any], Any]
-    ) -> Any:
+    def train_step(self, compute: Callable[[Any, Any], Any], apply: Callable[..., Any]) -> Any:
         """Joins the halves of a training step, summing `compute` over devices.
 
         The step takes rows from `prefetch`, and donates the state's buffers. `compute` gets
-        sharded weights as `Deferred`, to gather when it needs them.
+        sharded weights as `Deferred`, to gather when it needs them. `apply` also gets a map that
+        shares matrices among the devices.
         """
         summed = self._summed(compute)
+        share: Any = share_under_pmap
+        if not self._uses_pmap:
+            share = functools.partial(share_on_mesh, self.shardings)
 
         def step(state: Any, rows: Any) -> Any:
-            result = apply(state, summed(state, rows))
+            result = apply(state, summed(state, rows), share)
             if self._uses_pmap:
                 return result
             return jax.lax.with_sharding_constraint(result, self.shardings(result))

@@ -1,6 +1,7 @@
 """Muon (Jordan et al. 2024): optax's momentum, and a cheaper way to orthogonalize it."""
 
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -62,15 +63,22 @@ def orthogonalize(x: Float[Array, "rows columns"], panel: int) -> Float[Array, "
 
 
 def muon(rate: optax.Schedule, weight_decay: float, panel: int) -> optax.GradientTransformation:
-    def update(momentum: Array, _: Array | None) -> Array:
+    """Its `update` may be given `map_matrices`, which does the work of `jax.tree.map`."""
+
+    def of_matrix(momentum: Array) -> Array:
         return orthogonalize(momentum, panel) * (_RMS * max(momentum.shape) ** 0.5)
+
+    def update(
+        momenta: Any, state: Any, params: Any = None, *, map_matrices: Any = jax.tree.map, **_: Any
+    ) -> tuple[Any, Any]:
+        return map_matrices(of_matrix, momenta), state
 
     def as_matrices(weights: Weights) -> Weights:
         return jax.tree.map(lambda _: optax.contrib.MuonDimensionNumbers(), weights)
 
     steps = optax.chain(  # with no steps of its own, optax's Muon gives the momentum
         optax.contrib.scale_by_muon(ns_steps=0, weight_dimension_numbers=as_matrices),
-        optax.stateless_with_tree_map(update),
+        optax.GradientTransformationExtraArgs(optax.init_empty_state, update),
         optax.add_decayed_weights(weight_decay),
         optax.scale_by_learning_rate(rate),
     )

@@ -39,7 +39,7 @@ def muon_panel(config: Config) -> int:
 
 def build_optimizer(
     config: OptimizerConfig, steps: int, panel: int = WHOLE_MATRICES
-) -> optax.GradientTransformation:
+) -> optax.GradientTransformationExtraArgs:
     rate, decay = learning_rate(config, steps), config.weight_decay
     optimizer = optax.adamw(rate, config.beta1, config.beta2, weight_decay=decay, mask=_decaying)
     if config.name == "muon":

@@ -113,15 +113,20 @@ class Stepper:
         return _sum_over_microbatches(gradients, microbatches)
 
     def apply_gradients(
-        self, state: TrainState, summed: Gradients
+        self, state: TrainState, summed: Gradients, map_matrices: Callable[..., Any] = jax.tree.map
     ) -> tuple[TrainState, StepReport]:
-        """Divides the summed gradient by its weight, and updates the weights and their average."""
+        """Divides the summed gradient by its weight, and updates the weights and their average.
+
+        `map_matrices` applies Muon's function to each matrix, and may share them among devices.
+        """
         # XLA fuses a multiplication and a vdot, where it would store each quotient and square.
         share = 1 / summed.loss.weight
         gradients = jax.tree.map(lambda x: x * share, summed.of_sum)
         squares = sum(jnp.vdot(x, x, precision="highest") for x in summed.of_sum.values())
         before = self._trained(state.weights)
-        updates, optimizer = self.optimizer.update(gradients, state.optimizer, before)
+        updates, optimizer = self.optimizer.update(
+            gradients, state.optimizer, before, map_matrices=map_matrices
+        )
         weights: Any = optax.apply_updates(before, updates)
         averaged: Any = {}
         if self.ema:
