@@ -24,7 +24,7 @@ from ssd_jax.config.sections import SampleConfig
 from ssd_jax.families import token_losses
 from ssd_jax.families.simplex.objective import SimplexObjective
 from ssd_jax.families.simplex.verifier import VerifyingSampler
-from ssd_jax.nn import attention, fused
+from ssd_jax.nn import attention, fused, transformer
 from ssd_jax.protocols import Context
 
 pytestmark = pytest.mark.usefixtures("shared_shapes")
@@ -76,6 +76,7 @@ def test_fused_attention_gives_the_loss_and_gradients_of_plain_attention(monkeyp
 
     def flat_result(fuses):
         monkeypatch.setattr(attention, "can_fuse", lambda _: fuses)
+        transformer._run_layer.clear_cache()
         return np.hstack(list(map(np.ravel, jax.tree.leaves(jax.jit(jax.grad(loss))(network)))))
 
     found, wanted = flat_result(True), flat_result(False)

@@ -2,6 +2,7 @@
 
 import shutil
 import signal
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -129,3 +130,16 @@ def test_a_prompt_file_and_its_particles_spread_over_processes(finished_run, tmp
 def test_the_flags_go_together():
     with pytest.raises(ssd_jax.InputError, match="go together"):
         sample.main(["--num_processes=2"])
+
+
+@pytest.mark.parametrize("seconds, is_found", [(61, True), (1000, False)])
+def test_a_host_waits_out_a_stale_lookup_of_the_run(seconds, is_found, tmp_path, monkeypatch):
+    run, slept = RunDirectory(tmp_path), []
+
+    def sleep(time):
+        slept.append(time)
+        if sum(slept) >= seconds:
+            run.record.touch()
+
+    monkeypatch.setattr("ssd_jax.storage.run.time", SimpleNamespace(sleep=sleep))
+    assert run.appears() == is_found

@@ -51,3 +51,16 @@ def test_help_imports_nothing_heavy(command):
     imported = {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
     assert "usage:" in done.stdout and "argparse" in imported
     assert not imported & {"jax", "scipy", "transformers", "torch"}
+
+
+@pytest.mark.parametrize("platform, is_kept", [("gpu", False), ("tpu", True)])
+def test_the_hosts_of_a_gpu_job_keep_no_compile_cache_of_their_own(platform, is_kept, tmp_path):
+    script = f"""
+import jax
+from ssd_jax.utils.caches import keep_compiled_programs
+jax.distributed.is_initialized, jax.default_backend = lambda: True, lambda: {platform!r}
+keep_compiled_programs()
+print(jax.config.jax_compilation_cache_dir is not None)
+"""
+    done = forked("-c", script, XDG_CACHE_HOME=str(tmp_path), JAX_COMPILATION_CACHE_DIR=None)
+    assert done.stdout.strip() == str(is_kept), done.stderr

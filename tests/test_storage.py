@@ -6,6 +6,7 @@ import pytest
 from helpers import TESTS, random_model, read_rows, tiny_config
 
 import ssd_jax
+from ssd_jax.storage import checkpoints
 
 VERSIONS = sorted((TESTS / "stored").glob("v*"))
 
@@ -112,4 +113,5 @@ def test_each_format_version_still_resumes(version, tmp_path):
 
 def test_the_current_format_version_has_a_stored_example(export):
     version = json.loads((export / "config.json").read_text())["format_version"]
-    assert TESTS / "stored" / f"v{version}" in VERSIONS
+    for each in version, checkpoints.FORMAT_VERSION:
+        assert TESTS / "stored" / f"v{each}" in VERSIONS

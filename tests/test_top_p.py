@@ -3,7 +3,10 @@ import numpy as np
 import pytest
 from scipy import special, stats
 
+from ssd_jax.config.sections import SampleConfig
+from ssd_jax.guidance.projection import GumbelProjection, Projection
 from ssd_jax.nn.top_p import nucleus, sample_top_p
+from ssd_jax.utils import backend
 
 KEYS = jax.random.split(jax.random.key(0), 20_000)
 draw_many = jax.jit(jax.vmap(sample_top_p, (None, None, 0)))
@@ -59,3 +62,22 @@ def test_edges(probs, top_p, inside):
 
 def test_nan_does_not_hang_the_draw():
     assert draw_many(np.full(4, np.nan, np.float32), 0.5, KEYS).max() < 4
+
+
+@pytest.mark.parametrize(
+    "top_p, search", [(0.3, "bisection"), (0.7, "candidates"), (1.0, "candidates")]
+)
+def test_a_gpus_draws_follow_the_definition_and_equal_the_loops(top_p, search):
+    probs, settings = random_probs(0, 53, 0.8), SampleConfig(top_p=top_p)
+    with backend.planned("gpu", jax.devices()):
+        projection = Projection.create(settings)
+    found, by_loop = (
+        jax.jit(jax.vmap(each, (None, 0)))(np.log(probs), KEYS).tokens
+        for each in (projection, GumbelProjection.create(settings))
+    )
+    assert projection.search == search
+    np.testing.assert_array_equal(found, by_loop)
+    inside, counts = sorted_nucleus(probs, top_p), np.bincount(found, minlength=53)
+    np.testing.assert_array_equal(counts > 0, inside)
+    expected = probs[inside].astype(np.float64)
+    assert stats.chisquare(counts[inside], len(KEYS) * expected / expected.sum()).pvalue > 1e-3

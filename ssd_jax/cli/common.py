@@ -1,6 +1,8 @@
 """What the commands share: how they log, print and fail."""
 
 import argparse
+import atexit
+import gc
 import logging
 import os
 import re
@@ -99,6 +101,8 @@ def run(main: Callable[[], None]) -> None:
     for name in ("absl", "asyncio"):  # Orbax logs a traceback for each error that it also raises
         logging.getLogger(name).setLevel(logging.CRITICAL)
     sys.unraisablehook = _report_unraisable
+    gc.set_threshold(100_000, 20, 100)  # importing and tracing make millions of lasting objects
+    atexit.register(gc.freeze)  # and collecting them all at the end would be wasted
     try:
         main()
     except BrokenPipeError:  # as with `| head`

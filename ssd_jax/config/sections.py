@@ -266,7 +266,8 @@ class OptimizerConfig:
         0,
         between(0, WHOLE_MATRICES),
         "Most rows of a matrix that Muon orthogonalizes together. Panels are a faster "
-        "approximation. 0 is a quarter of a step's tokens, at least 128; a resumed run keeps its own.",
+        "approximation. 0 is a quarter of a step's tokens, and at least 128; "
+        "a resumed run keeps its own.",
     )
 
 

@@ -1,4 +1,4 @@
-"""Attention's forward pass as one cuDNN kernel. It takes its mask as a 16-bit bias for each head."""
+"""Attention's forward pass as one cuDNN kernel. Its mask is a 16-bit bias for each head."""
 
 import jax
 import jax.numpy as jnp

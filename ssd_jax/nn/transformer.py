@@ -68,8 +68,16 @@ class Layer(Adaptable):
         return self.mapped("contract", activation(wide), adapted)
 
 
-def _run_layer(layer: Layer, *arguments: Any, wanted: Wanted) -> tuple[Array, KeyValues]:
-    return (fetched(layer) if has_deferred(layer) else layer)(*arguments, wanted=wanted)  # type: ignore[misc]
+@functools.partial(jax.jit, static_argnums=0)  # so that one trace serves all the layers
+def _run_layer(span: tuple[Any, ...], layer: Layer, rows: Any, *arguments: Any) -> Any:
+    """The wanted positions come as the bounds of a slice, or else as `rows`."""
+
+    def run(layer: Layer, rows: Any, *arguments: Any) -> tuple[Array, KeyValues]:
+        return fetched(layer)(*arguments, wanted=slice(*span) if span else rows)  # type: ignore[misc]
+
+    if layer.config.remat or has_deferred(layer):
+        run = jax.checkpoint(run, policy=None if layer.config.remat else _is_not_a_weight)
+    return run(layer, rows, *arguments)
 
 
 def _is_not_a_weight(operation: Any, *_: Any, **__: Any) -> bool:
@@ -139,14 +147,12 @@ class Transformer(nnx.Module):
         layers, is_sharded = list(self.layers), has_deferred(self.layers[0])
         for index, key in enumerate(layer_keys):
             is_last = index == config.layers - 1
-            run = functools.partial(_run_layer, wanted=wanted if is_last else EVERY_POSITION)
-            if config.remat or is_sharded:
-                run = jax.checkpoint(run, policy=None if config.remat else _is_not_a_weight)
             if is_sharded and not is_last:
                 # The next layer is gathered while this one runs, and no sooner.
                 layers[index + 1], x = jax.lax.optimization_barrier((layers[index + 1], x))
-            x, own = run(
-                layers[index], x, positions, mask, cache[index] if cache else None, key, where
-            )
+            kept, cached = wanted if is_last else EVERY_POSITION, cache[index] if cache else None
+            span = (kept.start, kept.stop, kept.step) if isinstance(kept, slice) else ()
+            rows = None if span else kept
+            x, own = _run_layer(span, layers[index], rows, x, positions, mask, cached, key, where)
             written.append(own)
         return self.norm(x) if config.norm == "pre" else x, tuple(written)

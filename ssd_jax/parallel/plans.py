@@ -8,9 +8,7 @@ import jax
 
 _COMPUTATION = re.compile(r"^(ENTRY )?%(\S+) \(.*\{\n((?:  .*\n)*)\}", re.MULTILINE)
 _OPERATION = re.compile(r" = .*? ([a-z][a-z-]*)\(")
-_CALLED = re.compile(
-    r"(?:body|condition|calls|to_apply|_computation|branch_computations)=\{?(%[^ ,}]+(?:, %[^ ,}]+)*)"
-)
+_CALLED = re.compile(r"(?:body|condition|calls|to_apply|_computations?)=\{?((?:(?:, )?%[^ ,}]+)+)")
 _TRIPS = re.compile(r'"known_trip_count":\{"n":"(\d+)"')
 _COLLECTIVES = "all-gather", "all-reduce", "reduce-scatter", "all-to-all", "collective-permute"
 _FREE = {
@@ -65,7 +63,7 @@ def count_operations(hlo: str) -> Counter[str]:
         if operation == "conditional":
             return max(inside, key=Counter.total) + Counter(["wait"])
         if operation == "while" and (trips := _TRIPS.search(line)):
-            _, body = inside  # the condition is never run
+            body = in_computation(re.findall(r"body=(%[^ ,]+)", line)[0])  # no condition is run
             return Counter({name: count * int(trips[1]) for name, count in body.items()})
         return sum(inside, Counter(["wait"] * (operation == "while")))
 

@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Sequence
 
 import numpy as np
-from scipy import spatial
 
 from ssd_jax.families.embedding.network import Denoiser
 from ssd_jax.families.embedding.schedule import alpha_bars
@@ -14,6 +13,8 @@ _DEVIATIONS_APART = 4  # of σ_0. Any nearer, and x_0's own noise often crosses 
 
 def symptoms(network: Denoiser, samples: Sequence[str]) -> Iterator[str]:
     """Yields a warning if the embeddings have collapsed, and one if every sample is empty."""
+    from scipy import spatial  # slow to import, and sampling doesn't need it
+
     table = np.asarray(network.embeddings.table)[:_WORDS_COMPARED]
     nearest = np.median(np.sort(spatial.distance.cdist(table, table))[:, 1])
     if nearest < (needed := _DEVIATIONS_APART * np.sqrt(1 - alpha_bars(network.config)[0])):
