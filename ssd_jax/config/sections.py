@@ -462,7 +462,7 @@ def check_config(values: Mapping[str, Any]) -> Config:
                 tokenizer.kind == "bpe" and tokenizer.vocab_size < 258
             ),
             "optimizer.muon_panel is for optimizer.name=muon.": (
-                config.optimizer.muon_panel and config.optimizer.name != "muon"
+                0 < config.optimizer.muon_panel < WHOLE_MATRICES and config.optimizer.name != "muon"
             ),
             "train.accumulation can't be more than train.batch_size.": (
                 config.train.accumulation > config.train.batch_size

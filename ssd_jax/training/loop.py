@@ -215,8 +215,10 @@ class Trainer:
         return {"samples": texts} if texts else {}
 
     def _save(self, state: TrainState, step: int, scores: Mapping[str, Any]) -> None:
-        groups = to_groups(state)
-        groups = groups if self.layout.is_sharded else parallel.to_host(groups)
+        # One copy of a replicated array is saved. Orbax would mix copies that may differ by a bit.
+        groups = jax.tree.map(
+            lambda x: jax.device_get(x) if x.is_fully_replicated else x, to_groups(state)
+        )
         self.saver.wait()  # so that a process can fail below without waiting for the others
         with parallel.failing_together():
             for arrays in groups.values():
