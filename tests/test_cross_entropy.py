@@ -12,8 +12,10 @@ from ssd_jax.families.simplex.objective import SimplexObjective
 from ssd_jax.nn.cross_entropy import cross_entropy
 
 
-@pytest.mark.parametrize("vocab", [50, 4097, 9001])
-def test_slices_give_the_loss_and_gradients_of_the_whole(vocab):
+@pytest.mark.parametrize("vocab, layers", [(50, 1), (4097, 1), (9001, 1), (4097, 99)])
+def test_slices_give_the_loss_and_gradients_of_the_whole(vocab, layers):
+    """A deep model's logits are not sliced, and have a derivative of their own."""
+    model = tiny_config(model={"layers": layers}).model
     rng = np.random.default_rng(0)
     inputs = [rng.standard_normal(shape, np.float32) for shape in [(5, 8), (vocab, 8), (vocab,)]]
     targets, weights = np.array([0, vocab - 1, 7, 7, vocab // 2]), np.arange(1.0, 6.0)
@@ -23,7 +25,7 @@ def test_slices_give_the_loss_and_gradients_of_the_whole(vocab):
         return optax.softmax_cross_entropy_with_integer_labels(logits, targets) @ weights
 
     def sliced(*inputs):
-        return cross_entropy(*inputs, targets, tiny_config().model) @ weights
+        return cross_entropy(*inputs, targets, model) @ weights
 
     found, wanted = (jax.jit(jax.value_and_grad(f, (0, 1, 2)))(*inputs) for f in (sliced, whole))
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-4, rtol=1e-5), found, wanted)

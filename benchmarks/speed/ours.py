@@ -21,6 +21,7 @@ from benchmarks.speed.setting import (
     guide_passes,
 )
 from ssd_jax import parallel
+from ssd_jax.config.rules import updated
 from ssd_jax.config.sections import Config, check_config
 from ssd_jax.data.rows import Batch
 from ssd_jax.families.registry import network_template
@@ -44,7 +45,7 @@ def config_of(setting: Setting, shape: Shape, roberta: bool = False, muon: bool 
     config.model.remat = False
     config.diffusion.update(block_size=BLOCK, next_token_weight=0.0)  # the baseline has no head
     config.sample.update(steps=setting.steps, top_p=TOP_P, early_exit=0.0)
-    config.optimizer.learning_rate = 1e-4
+    config.optimizer.learning_rate, config.train.batch_size = 1e-4, setting.batch
     if not muon:  # the baseline's optimizer
         config.optimizer.update(name="adamw", ema=0.0, clip_norm=0.0)
     return check_config(config.to_dict())
@@ -119,8 +120,9 @@ def prefill(setting: Setting) -> Job:
     return Job(lambda: jax.block_until_ready(read(leaves)), 1, work)
 
 
-def training(setting: Setting, muon: bool = False) -> Job:
+def training(setting: Setting, muon: bool = False, whole: bool = False) -> Job:
     shape, config = setting.model, config_of(setting, setting.model, muon=muon)
+    config = updated(config, {"optimizer": {"muon_panel": shape.width}} if whole else {})
     stepper = Stepper.of(config, shape.vocab)
     state = jax.jit(stepper.init, donate_argnums=0)(_random_weights(stepper.template))
     state = parallel.replicate(state)
