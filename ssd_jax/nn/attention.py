@@ -12,6 +12,7 @@ from ssd_jax.nn.adapters import Adaptable, Adapted
 from ssd_jax.nn.fused import can_fuse, fused_attention
 from ssd_jax.nn.layers import dropout, linear
 from ssd_jax.nn.rope import Rope, apply_rope
+from ssd_jax.utils import backend
 
 
 class KeyValues(NamedTuple):
@@ -93,9 +94,14 @@ def plain_attention(
         axis=-1,
     )
     scores = jnp.where(mask[None], scores * queries.shape[-1] ** -0.5, -1e30)
-    weights = dropout(jax.nn.softmax(scores), rate, dropout_key)
+    if backend.platform() == "cpu":  # dividing the result saves two passes over the scores
+        weights = jnp.exp(scores - jax.lax.stop_gradient(scores.max(axis=-1, keepdims=True)))
+        total = weights.sum(axis=-1, keepdims=True)
+    else:
+        weights, total = jax.nn.softmax(scores), jnp.float32(1)
+    weights = dropout(weights, rate, dropout_key)
     weights, (*cached, own) = weights.astype(queries.dtype), sources
     length = own.values.shape[1]
     mixed = weights[..., -length:] @ own.values
     mixed = mixed + weights[..., :-length] @ cached[0].values if cached else mixed
-    return mixed.reshape(shape)
+    return (mixed / total).astype(queries.dtype).reshape(shape)
