@@ -1,5 +1,6 @@
 """The paths that matter on an accelerator. All but the fused kernel also run on a CPU."""
 
+import platform
 import threading
 
 import jax
@@ -11,6 +12,7 @@ from helpers import (
     SHORT_WINDOW,
     VOCAB,
     example,
+    python,
     random_model,
     random_network,
     run_config,
@@ -142,3 +144,32 @@ def test_scores_and_verification_ask_for_full_precision_on_any_device():
     assert precisions(token_losses._hidden, network, tokens) == {True}
     assert precisions(VerifyingSampler.begin, sampler, Context(tokens, tokens[:, 0])) == {True}
     assert precisions(lambda x: x.encode_causally(tokens[0]), network) == {False}
+
+
+PAGE_FAULTS = """
+import resource, jax, numpy as np
+from ssd_jax import parallel
+
+parallel.run_on_calling_thread()
+step = jax.jit(lambda x: (x[:, None] + x[None]) @ (x[:, None] * x[None, :8]))
+
+def faults():
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+    step(np.ones(8000, np.float32)).block_until_ready()
+    return resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before
+
+def resident():
+    return int(open("/proc/self/statm").read().split()[1]) * resource.getpagesize()
+
+usual = min(faults() for _ in range(3))
+with parallel.keeping_freed_memory():
+    kept, during = min(faults() for _ in range(4)), resident()
+print(usual, kept, during - resident())
+"""
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="needs glibc")
+def test_steps_on_a_cpu_reuse_their_working_memory_and_then_give_it_back():
+    result = python("-c", PAGE_FAULTS, JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES="1")
+    usual, kept, freed = map(int, result.stdout.split())
+    assert kept < usual / 2 and freed > 0.8 * 4 * 8000**2

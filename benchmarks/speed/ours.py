@@ -1,5 +1,6 @@
 """ssd_jax's own compiled steps, with random weights. Early exit is off: this is a step's cost."""
 
+import contextlib
 import resource
 from typing import Any
 
@@ -36,6 +37,8 @@ from ssd_jax.protocols import Context, Example, Guidance, Step
 from ssd_jax.sampling.batching import next_stage
 from ssd_jax.sampling.loop import sample_block
 from ssd_jax.training.step import Stepper
+
+_UNTIL_EXIT = contextlib.ExitStack()
 
 
 def config_of(setting: Setting, shape: Shape, roberta: bool = False, muon: bool = False) -> Config:
@@ -121,6 +124,7 @@ def prefill(setting: Setting) -> Job:
 
 
 def training(setting: Setting, muon: bool = False, whole: bool = False) -> Job:
+    parallel.run_on_calling_thread()  # as fit does
     shape, config = setting.model, config_of(setting, setting.model, muon=muon)
     config = updated(config, {"optimizer": {"muon_panel": shape.width}} if whole else {})
     stepper = Stepper.of(config, shape.vocab)
@@ -136,6 +140,8 @@ def training(setting: Setting, muon: bool = False, whole: bool = False) -> Job:
         return Batch(examples, np.arange(setting.batch, dtype=np.int32))
 
     batches = layout.prefetch(make_batch, range(10**6))
+
+    _UNTIL_EXIT.enter_context(parallel.keeping_freed_memory())  # as the training loop does
 
     def run() -> None:
         nonlocal state

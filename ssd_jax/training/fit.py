@@ -50,6 +50,7 @@ def train(
     wrap: Callable[[StoredModel], Any],
 ) -> Any:
     """Does the work of `ssd_jax.fit`. `wrap` makes the object that users get from the weights."""
+    parallel.run_on_calling_thread()
     run = RunDirectory(workdir)
     run.require_extensions(values)
     config = check_training_config(values)

@@ -94,6 +94,7 @@ class Trainer:
         with contextlib.ExitStack() as held:
             signals = held.enter_context(StopRequest())
             held.callback(self.saver.wait)
+            release_memory = held.enter_context(parallel.keeping_freed_memory())
             clock = held.enter_context(clock_without_compiling())
             reporter = held.enter_context(Reporter(self.run, first, train.steps, clock))
             steps, began = range(first + 1, train.steps + 1), clock()
@@ -120,6 +121,8 @@ class Trainer:
                 self.saver.check()
 
                 paused, stops = clock(), False
+                if evaluates or saves:  # which need memory of other sizes
+                    release_memory()
                 scores = self._scores(state, step) if evaluates or saves else {}
                 if logs or evaluates:
                     tokens = sum(map(token_counts.pop, since))
