@@ -16,9 +16,11 @@ import ssd_jax
 from ssd_jax.cli import common
 
 WIDTH = 384
+SHARE_IN_EQUAL_TIME = 0.55  # of the steps in panels, by the speeds that this prints
 OPTIMIZERS = {
     "panels": {},
     "whole": {"muon_panel": WIDTH},
+    "whole, equal time": {"muon_panel": WIDTH},
     "adamw": {"name": "adamw", "learning_rate": 1e-3},
 }
 
@@ -38,14 +40,15 @@ def main() -> None:
             config.data.update(path=args.trainset, pack=True)
             config.model.update(layers=2, width=WIDTH, mlp_width=4 * WIDTH)
             config.optimizer.update({"learning_rate": 3e-3, **optimizer})
-            config.train.update(steps=args.steps, batch_size=8, accumulation=1, seed=seed)
-            config.train.update(eval_samples=0, eval_every=args.steps)
+            steps = round(args.steps * (SHARE_IN_EQUAL_TIME if "equal" in name else 1))
+            config.train.update(steps=steps, batch_size=8, accumulation=1, seed=seed)
+            config.train.update(eval_samples=0, eval_every=steps)
             ssd_jax.fit(config, workdir := args.workdir / f"{name}-{seed}")
             rows = list(map(json.loads, (workdir / "metrics.jsonl").read_text().splitlines()))
             speed = statistics.median(row["steps_per_second"] for row in rows)
             losses = [rows[-1][f"held_out/loss_{x}"] for x in ("denoising", "next_token")]
-            table.append([name, seed, *losses, speed])
-    headers = "Optimizer", "Seed", "Denoising loss", "Next-token loss", "Steps a second"
+            table.append([name, seed, steps, *losses, speed])
+    headers = "Optimizer", "Seed", "Steps", "Denoising loss", "Next-token loss", "Steps a second"
     print(tabulate(table, headers, tablefmt="github", floatfmt=".3f"))
 
 

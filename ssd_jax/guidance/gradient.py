@@ -107,7 +107,9 @@ class LogitGuidance(GradientGuidance):
                 trims &= scorer.reads_context
             if spec.is_automatic:
                 guide = _economical(guide, sampler, bool(scorer))
-            always = backend.platform() == "gpu" and not spec.is_automatic and all(guide.fresh)
+            always = (
+                backend.platform() == "gpu" and not spec.is_automatic and bool(np.all(guide.fresh))
+            )
             guides.append(guide.replace(trims_context=trims, always_runs=always))
         return cls(tuple(guides), tokenizer.start_id if responds else None)
 
@@ -188,7 +190,7 @@ def _on_due_rows(
     if guide.always_runs:
         return update_all(sizes[-1])
     if count == len(is_due):
-        branches = [lambda: results, *(functools.partial(update_all, size) for size in sizes)]
+        branches: Any = [lambda: results, *(functools.partial(update_all, size) for size in sizes)]
         return jax.lax.switch(is_due.any() * (1 + fitting((lengths * is_due).max())), branches)
     order = jnp.argsort(jnp.where(is_due, lengths, tokens.shape[1] + 1))
     return jax.lax.fori_loop(0, -(-is_due.sum() // count), update_some, results)

@@ -43,7 +43,8 @@ def sum_with_shards(function: Callable[[Any, Any], Tree], shared: Any, rows: Any
     def on_device(parts: list[Array], own_rows: Any) -> list[dict[int, Array]]:
         pairs = zip(parts, axes, strict=True)
         deferred = [x if axis is None else Deferred(x, _gather(axis)) for x, axis in pairs]
-        leaves, tree = jax.tree.flatten(function(given.unflatten(deferred), own_rows), is_deferred)
+        result = function(jax.tree.unflatten(given, deferred), own_rows)
+        leaves, tree = jax.tree.flatten(result, is_deferred)
         structures.append(tree)
         split = [x.fetch.keywords["axis"] if is_deferred(x) else None for x in leaves]
         summed = [x.part if is_deferred(x) else jax.lax.psum(x, AXIS) for x in leaves]
@@ -52,4 +53,4 @@ def sum_with_shards(function: Callable[[Any, Any], Tree], shared: Any, rows: Any
 
     groups = on_mesh(on_device, list(map(_spec, axes)), list(map(_spec, kinds)))(arrays, rows)
     leaves = {number: x for group in groups for number, x in group.items()}
-    return structures[-1].unflatten(leaves[number] for number in sorted(leaves))
+    return jax.tree.unflatten(structures[-1], [leaves[number] for number in sorted(leaves)])

@@ -18,7 +18,8 @@ _LEAST_SHARE_BUSY = 1 / 4  # of the devices; with fewer matrices, padding costs 
 def _in_turns(function: OfMatrix, matrices: Tree, turn: Callable[[list[Array]], Array]) -> Tree:
     """Maps over the matrices. A `turn` takes one of the same shape for each device."""
     (leaves, tree), count = jax.tree.flatten(matrices), jax.device_count()
-    alike, results = defaultdict(list), {}
+    alike = defaultdict(list)
+    results: dict[int, Array] = {}
     for number, leaf in enumerate(leaves):
         alike[leaf.shape].append(number)
     for numbers in alike.values():
@@ -28,7 +29,7 @@ def _in_turns(function: OfMatrix, matrices: Tree, turn: Callable[[list[Array]], 
             if len(taken) > max(count * _LEAST_SHARE_BUSY, 1):
                 done = turn(taken + [jnp.zeros_like(taken[0])] * (count - len(taken)))
             results |= zip(numbers[start : start + len(taken)], done, strict=False)
-    return tree.unflatten(results[number] for number in range(len(leaves)))
+    return jax.tree.unflatten(tree, [results[number] for number in range(len(leaves))])
 
 
 def share_under_pmap(function: OfMatrix, matrices: Tree) -> Tree:

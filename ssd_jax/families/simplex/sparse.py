@@ -37,7 +37,7 @@ class SparseProbs(NamedTuple):
         if backend.platform() == "tpu":  # where a product is quicker than a gather
             is_drawn = jax.nn.one_hot(self.tokens, len(table), dtype=bool)
             dense = jnp.where(is_drawn, self.weights[..., None], 0).sum(axis=-2)
-            mixed = project(dense, table, table.dtype)
+            mixed = project(dense, table, table.dtype.name)
         elif backend.platform() == "gpu":  # which fuses the gather and the sum in one kernel
             mixed = _weighted_rows(table, self.tokens, self.weights).sum(axis=-2)
         else:
