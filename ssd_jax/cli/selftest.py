@@ -17,7 +17,7 @@ from ssd_jax.utils.errors import InputError
 from ssd_jax.utils.text import plain_markdown
 
 _LIBRARIES = "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "tokenizers"
-_NAMES = "parity", "training", "verified", "guided", "attention"
+_NAMES = "parity", "training", "sharding", "verified", "guided", "attention"
 
 
 def _parser() -> common.Parser:

@@ -46,16 +46,29 @@ def parity(name: str) -> str:
     )
 
 
+def _short_run(folder: str, **train: Any) -> Any:
+    config = ssd_jax.load_config("quickstart")
+    config.model.update(layers=2, width=32, heads=2, mlp_width=64)
+    config.optimizer.update(warmup_steps=2, learning_rate=0.02)
+    config.train.update(steps=20, batch_size=8, log_every=10, eval_samples=0, **train)
+    config.data.update(toy_documents=200, validation_fraction=0.0, cache=f"{folder}/tokens")
+    return config
+
+
+def _losses(config: Any, workdir: str, resumes: bool = False) -> Float[np.ndarray, " logged"]:
+    rows: list[dict[str, Any]] = []
+    record = [lambda progress: rows.append(progress.metrics)]
+    if resumes:
+        ssd_jax.fit(config, workdir, callbacks=[*record, ssd_jax.TrainingProgress.stop])
+    ssd_jax.fit(config, workdir, callbacks=record)
+    return np.array([row["loss"] for row in rows])
+
+
 def training(_: str) -> str:
     """A run that is stopped and resumed ends where an unbroken one does."""
-    config = ssd_jax.load_config("quickstart")
-    config.model.update(layers=1, width=32, heads=2, mlp_width=64)
-    config.optimizer.update(warmup_steps=2, learning_rate=0.02)
-    config.train.update(steps=20, batch_size=8, log_every=10, eval_samples=0)
-    config.data.update(toy_documents=200, validation_fraction=0.0)
     rows: list[dict[str, Any]] = []
     with tempfile.TemporaryDirectory() as folder:
-        config.data.cache = f"{folder}/tokens"
+        config = _short_run(folder)
         whole = ssd_jax.fit(config, f"{folder}/whole", callbacks=[lambda x: rows.append(x.metrics)])
         ssd_jax.fit(config, f"{folder}/broken", callbacks=[ssd_jax.TrainingProgress.stop])
         resumed = ssd_jax.fit(config, f"{folder}/broken")
@@ -65,6 +78,17 @@ def training(_: str) -> str:
         last < 0.9 * first and error < 1e-3,
         f"The loss went from {first:.2f} to {last:.2f}, at {speed:.0f} steps a second. "
         f"A resumed run's weights are within {error:.0e}",
+    )
+
+
+def sharding(_: str) -> str:
+    """Weights that are divided among the devices train and resume as whole ones do."""
+    with tempfile.TemporaryDirectory() as folder, jax.default_matmul_precision("highest"):
+        whole = _losses(_short_run(folder), f"{folder}/whole")
+        sharded = _losses(_short_run(folder, shard_weights=True), f"{folder}/sharded", resumes=True)
+    error = np.abs(sharded - whole).max()
+    return _verdict(
+        error < 1e-3, f"With sharded weights and a resume, the losses are within {error:.0e}"
     )
 
 
