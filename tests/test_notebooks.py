@@ -50,11 +50,21 @@ def run(name, folder, **changes):
     return printed, [each for each in outputs if "image/svg+xml" in each.get("data", {})]
 
 
+# test_steering_manual.py runs guides and rewards at their defaults, which takes far longer.
+FEWER_DRAWS = """
+def generate(*prompt, generate=lm.generate, **given):
+    fewer = {"guides": {"attempts": 1}, "rewards": {"particles": 2}}
+    return generate(*prompt, **given, **next((fewer[x] for x in given if x in fewer), {}))
+lm.generate = generate
+"""
+
+
 def test_sample_and_steer(tmp_path, shallow_classifier):
     printed, pictures = run(
         "sample_and_steer.ipynb",
         tmp_path,
         CLASSIFIER=f"CLASSIFIER = {str(shallow_classifier)!r}",
+        lm=FEWER_DRAWS,
     )
     samples = re.findall("^The Eagle is.+", printed, re.MULTILINE)
     assert len(samples) >= 16 and len(pictures) == 1
