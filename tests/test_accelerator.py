@@ -163,7 +163,10 @@ def resident():
 
 usual = min(faults() for _ in range(3))
 with parallel.keeping_freed_memory():
-    kept, during = min(faults() for _ in range(4)), resident()
+    for _ in range(20):  # small allocations often split the first few freed blocks
+        if (kept := faults()) < usual / 2:
+            break
+    during = resident()
 print(usual, kept, during - resident())
 """
 

@@ -121,8 +121,7 @@ class Trainer:
                 self.saver.check()
 
                 paused, stops = clock(), False
-                if evaluates or saves:  # which need memory of other sizes
-                    release_memory()
+                release_memory()  # what follows needs other sizes, and a heap can fragment
                 scores = self._scores(state, step) if evaluates or saves else {}
                 if logs or evaluates:
                     tokens = sum(map(token_counts.pop, since))
