@@ -5,6 +5,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from ssd_jax.families.simplex.schedule import Levels
+from ssd_jax.utils.normals import standard_normal
 
 
 def to_simplex(chosen: Bool[Array, "*lead vocab"], scale: float) -> Float[Array, "*lead vocab"]:
@@ -18,8 +19,7 @@ def one_hot(tokens: Int[Array, "*lead"], vocab_size: int) -> Bool[Array, "*lead 
 
 def unit_noise(key: PRNGKeyArray, shape: tuple[int, ...]) -> Float[Array, "*shape"]:
     """Draws standard normals, always in float32: softmax(x_t) needs tails that bfloat16 lacks."""
-    # Philox is quicker on a CPU, but jaxlib 0.10 can't compile it for several devices.
-    return jax.random.normal(key, shape, jnp.float32)
+    return standard_normal(key, shape)
 
 
 def add_noise(
