@@ -17,7 +17,7 @@ from forks import Fork
 import ssd_jax
 from ssd_jax.api import model_of
 from ssd_jax.config.sections import TokenizerConfig, check_config
-from ssd_jax.data.tokenizer import build_tokenizer
+from ssd_jax.data.tokenizer_training import build_tokenizer
 from ssd_jax.families.registry import network_template
 from ssd_jax.guidance.gradient import GuideState
 from ssd_jax.guidance.projection import TokenPrediction

@@ -11,7 +11,8 @@ from scipy import special, stats
 
 import ssd_jax
 from ssd_jax.config.sections import SampleConfig, TokenizerConfig
-from ssd_jax.data.tokenizer import build_tokenizer, from_hub
+from ssd_jax.data.hub_tokenizers import from_hub
+from ssd_jax.data.tokenizer_training import build_tokenizer
 from ssd_jax.data.toy import toy_corpus
 from ssd_jax.guidance import patterns
 from ssd_jax.guidance.lexical import LexicalConstraints, build_constraint

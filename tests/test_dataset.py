@@ -7,7 +7,7 @@ from ssd_jax.config.sections import TokenizerConfig
 from ssd_jax.data import split
 from ssd_jax.data.dataset import Documents
 from ssd_jax.data.rows import Dataset
-from ssd_jax.data.tokenizer import build_tokenizer
+from ssd_jax.data.tokenizer_training import build_tokenizer
 from ssd_jax.data.toy import toy_corpus
 
 LETTERS = build_tokenizer(TokenizerConfig(kind="word"), [WORDS])

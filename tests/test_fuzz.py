@@ -11,7 +11,7 @@ from ssd_jax.data import labels
 from ssd_jax.data.files import read_records
 from ssd_jax.data.target_files import from_arguments, read_targets
 from ssd_jax.data.targets import CONTROLS, parse_target
-from ssd_jax.data.tokenizer import build_tokenizer
+from ssd_jax.data.tokenizer_training import build_tokenizer
 from ssd_jax.data.trees import parse_tree
 from ssd_jax.guidance.lexical import LexicalConstraints, build_constraint
 

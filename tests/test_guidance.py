@@ -27,7 +27,8 @@ from scipy import special
 import ssd_jax
 from ssd_jax import sample
 from ssd_jax.config.sections import TokenizerConfig
-from ssd_jax.data.tokenizer import build_tokenizer, from_hub
+from ssd_jax.data.hub_tokenizers import from_hub
+from ssd_jax.data.tokenizer_training import build_tokenizer
 from ssd_jax.families.simplex.sampler import SimplexSampler
 from ssd_jax.guidance.bridge import build_bridge
 from ssd_jax.guidance.gradient import LogitGuidance

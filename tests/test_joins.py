@@ -10,7 +10,7 @@ from helpers import CASES, DIFFUSION_LM, ONE_LAYER, random_model, tiny_config
 import ssd_jax
 from ssd_jax.config.sections import TokenizerConfig
 from ssd_jax.data.prompts import read_prompts
-from ssd_jax.data.tokenizer import build_tokenizer
+from ssd_jax.data.tokenizer_training import build_tokenizer
 from ssd_jax.guidance import patterns
 
 pytestmark = pytest.mark.usefixtures("shared_shapes")

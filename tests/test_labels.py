@@ -9,7 +9,7 @@ from ssd_jax import InputError, prepare
 from ssd_jax.config.sections import TokenizerConfig
 from ssd_jax.data import labels
 from ssd_jax.data.constituents import Word, constituents
-from ssd_jax.data.tokenizer import build_tokenizer
+from ssd_jax.data.tokenizer_training import build_tokenizer
 from ssd_jax.data.trees import Parse, format_tree, parse_tree
 from ssd_jax.data.words import join_words, split_words
 

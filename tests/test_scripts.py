@@ -16,7 +16,8 @@ import ssd_jax
 from ssd_jax import evaluate
 from ssd_jax.config.sections import TokenizerConfig
 from ssd_jax.data import words
-from ssd_jax.data.tokenizer import Tokenizer, build_tokenizer
+from ssd_jax.data.tokenizer import Tokenizer
+from ssd_jax.data.tokenizer_training import build_tokenizer
 from ssd_jax.data.toy import toy_corpus
 from ssd_jax.sampling.ranking import agreement
 

@@ -62,7 +62,7 @@ def test_one_changed_bit_is_caught(export):
 @pytest.mark.parametrize(
     "old, new, message",
     [
-        ('"format_version": 2', '"format_version": 99', "99.*Upgrade ssd_jax"),
+        ('"format_version": 3', '"format_version": 99', "99.*Upgrade ssd_jax"),
         ('"format_version"', '"other"', "not an ssd_jax model"),
         ('"layers": 2', '"layers": 3', "lacks the tensor transformer.layers.2"),
         ('"layers": 2', '"layers": 1', "has a tensor transformer.layers.1"),

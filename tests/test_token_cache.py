@@ -30,8 +30,10 @@ def text(tmp_path, monkeypatch):
 @pytest.fixture
 def encoded(monkeypatch):
     """Every text that is tokenized."""
-    seen, encode = [], Tokenizer.encode
-    monkeypatch.setattr(Tokenizer, "encode", lambda self, x: seen.extend(x) or encode(self, x))
+    seen, encode = [], Tokenizer.encode_literally
+    monkeypatch.setattr(
+        Tokenizer, "encode_literally", lambda self, x: seen.extend(x) or encode(self, x)
+    )
     return seen
 
 

@@ -27,7 +27,7 @@ import ssd_jax
 from ssd_jax import sample
 from ssd_jax.cli import sample_job
 from ssd_jax.config.sections import TokenizerConfig
-from ssd_jax.data.tokenizer import build_tokenizer
+from ssd_jax.data.tokenizer_training import build_tokenizer
 from ssd_jax.nn import few_positions
 
 pytestmark = pytest.mark.usefixtures("shared_shapes")

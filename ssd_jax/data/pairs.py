@@ -28,7 +28,7 @@ def prompt_context(tokenizer: Tokenizer, prompt: str) -> list[int]:
 
 def encode_documents(tokenizer: Tokenizer, documents: Sequence[Document]) -> list[list[int]]:
     """The tokens that go between each document's start and end tokens."""
-    encoded = iter(tokenizer.encode([text for each in documents for text in texts_of(each)]))
+    encoded = iter(tokenizer.encode_literally([x for each in documents for x in texts_of(each)]))
     return [
         next(encoded)
         if isinstance(each, str)

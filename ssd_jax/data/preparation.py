@@ -19,7 +19,8 @@ from ssd_jax.data.cache import LOCK, Contents, TokenCache
 from ssd_jax.data.files import local_path
 from ssd_jax.data.pairs import Document, encode_documents, texts_of
 from ssd_jax.data.sources import Corpus, has_source
-from ssd_jax.data.tokenizer import Tokenizer, build_tokenizer, from_hub
+from ssd_jax.data.tokenizer import Tokenizer
+from ssd_jax.data.tokenizer_training import build_tokenizer
 from ssd_jax.utils.caches import cache_folder
 from ssd_jax.utils.errors import InputError, explained
 
@@ -40,7 +41,10 @@ def tokenize(
     `tokenizer` is the one that the run's weights already use, if any. A cache of another text or
     tokenizer is replaced, unless the user named it in `data.cache`.
     """
+    if tokenizer is None and config.tokenizer.kind == "hub":
+        tokenizer = build_tokenizer(config.tokenizer)
     cache = _up_to_date(config, tokenizer, overwrite)
+    cache.tokenizer = tokenizer or cache.tokenizer  # a cache doesn't store the conventions
     _warn_of_unknown_words(cache)
     return cache
 
@@ -59,8 +63,6 @@ def _warn_of_unknown_words(cache: TokenCache) -> None:
 
 
 def _up_to_date(config: Config, tokenizer: Tokenizer | None, overwrite: bool) -> TokenCache:
-    if tokenizer is None and config.tokenizer.kind == "hub":
-        tokenizer = from_hub(config.tokenizer.name)
     folder = _folder(config)
     TokenCache.check_free(folder)
     cache = None if overwrite else TokenCache.open(folder)

@@ -1,23 +1,23 @@
-"""Tokenizers: trained on the corpus, or taken from the Hub."""
+"""Converts between text and token ids, by a model's own conventions."""
 
+import dataclasses
 import functools
 import hashlib
 import json
 import re
-from collections.abc import Callable, Sequence
-from typing import Any, overload
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Self, overload
 
 import numpy as np
 import tokenizers
 from jaxtyping import Bool
-from tokenizers import Regex, decoders, models, normalizers, pre_tokenizers, trainers
+from tokenizers import decoders, pre_tokenizers
 
-from ssd_jax.config.sections import TokenizerConfig
 from ssd_jax.data import words
-from ssd_jax.utils.errors import InputError, explained
-from ssd_jax.utils.files import user_path
+from ssd_jax.data.conventions import Conventions
+from ssd_jax.utils.errors import InputError
 
-_START, _END = "<s>", "</s>"
+_BYTES = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
 _NOT_UNICODE = "A text holds half of a surrogate pair, so it isn't Unicode."
 
 
@@ -34,15 +34,36 @@ class Tokenizer:
         unknown_id: The token for text outside the vocabulary, or None if there is no such token.
     """
 
-    def __init__(self, definition: str, start_id: int, end_id: int) -> None:
+    def __init__(
+        self, definition: str, start_id: int, end_id: int, conventions: Conventions | None = None
+    ) -> None:
         self.definition, self.start_id, self.end_id = definition, start_id, end_id
-        self._backend = tokenizers.Tokenizer.from_str(definition)
-        self._backend.no_padding()
-        self._backend.no_truncation()
-        self._backend.encode_special_tokens = True  # "</s>" in a user's text is only text
+        self.conventions = conventions or Conventions()
+        self.end_ids = (end_id, *self.conventions.other_end_ids)
+        self._backend = _backend_of(definition)
+        self._backend.encode_special_tokens = not self.conventions.reads_markers
         self.vocab_size = max(self._backend.get_vocab().values()) + 1
-        unknown = getattr(self._backend.model, "unk_token", None)
-        self.unknown_id: int | None = self._backend.token_to_id(unknown) if unknown else None
+
+    def as_record(self) -> dict[str, Any]:
+        """What a checkpoint or an export stores beside the definition."""
+        conventions = dataclasses.asdict(self.conventions)
+        return {"start_id": self.start_id, "end_id": self.end_id, "conventions": conventions}
+
+    @classmethod
+    def from_record(cls, definition: str, record: Mapping[str, Any]) -> Self:
+        conventions = Conventions.from_record(record["conventions"])
+        return cls(definition, int(record["start_id"]), int(record["end_id"]), conventions)
+
+    def with_conventions(self, **changes: Any) -> Self:
+        conventions = dataclasses.replace(self.conventions, **changes)
+        return type(self)(self.definition, self.start_id, self.end_id, conventions)
+
+    @functools.cached_property
+    def unknown_id(self) -> int | None:
+        model = self._backend.model
+        if isinstance(model, tokenizers.models.Unigram):  # which has no attribute for it
+            return json.loads(self.definition)["model"]["unk_id"]
+        return self._backend.token_to_id(model.unk_token) if model.unk_token else None
 
     @functools.cached_property
     def digest(self) -> str:
@@ -58,10 +79,53 @@ class Tokenizer:
     def encode(self, texts: Sequence[str]) -> list[list[int]]: ...
 
     def encode(self, texts: str | Sequence[str]) -> list[int] | list[list[int]]:
-        """Returns the ids of a text, or of each of a list of texts, with no start or end token."""
+        """Returns the ids of a text, or of each of a list of texts, with no start or end token.
+
+        To a model from the Hub, a marker such as <|im_end|> is that token, as in transformers.
+        To a model that was trained from scratch, it is text.
+        """
         if isinstance(texts, str):
             return self.encode([texts])[0]
+        if not self.conventions.reads_markers:
+            return self.encode_literally(texts)
         return [encoding.ids for encoding in _encoded(self._backend.encode_batch_fast, texts)]
+
+    def encode_literally(self, texts: Sequence[str]) -> list[list[int]]:
+        """Like `encode`, but a marker is always text, as it must be in a corpus."""
+        rows = (each.ids for each in _encoded(self._literal_backend.encode_batch_fast, texts))
+        markers = self.markers.keys() - {self.unknown_id}
+        # A Unigram or word-level vocabulary has the markers among its own pieces too.
+        return [
+            ids
+            if markers.isdisjoint(ids)
+            else [x for id_ in ids for x in (self.spelled_out(id_) if id_ in markers else [id_])]
+            for ids in rows
+        ]
+
+    def encode_with_offsets(self, text: str) -> list[tuple[int, tuple[int, int]]]:
+        """Each token that `encode` gives, with its span of characters."""
+        (encoding,) = _encoded(self._backend.encode_batch, [text])
+        return list(zip(encoding.ids, encoding.offsets, strict=True))
+
+    @functools.cached_property
+    def markers(self) -> dict[int, str]:
+        """The tokens that stand for no text, with their names."""
+        added = self._backend.get_added_tokens_decoder().items()
+        template = self.conventions.chat_template
+        ids = [n for n, x in added if x.special or (x.content.strip() and x.content in template)]
+        ids += [self.start_id, *self.end_ids]
+        return dict(zip(ids, self.words(ids), strict=True))
+
+    def spelled_out(self, marker: int) -> list[int]:
+        """The ordinary tokens that spell a marker's name."""
+        name, model = self.markers[marker], self._backend.model
+        if self._is_byte_level:
+            name = "".join(x for x, _ in _BYTES.pre_tokenize_str(name))
+        return [token.id for part in (name[:1], name[1:]) for token in model.tokenize(part)]
+
+    @functools.cached_property
+    def _literal_backend(self) -> tokenizers.Tokenizer:
+        return _backend_of(self.definition) if self.conventions.reads_markers else self._backend
 
     @functools.cached_property
     def content_digest(self) -> str:
@@ -73,13 +137,17 @@ class Tokenizer:
 
     def trimmed(self, prompt: str) -> str:
         """A prompt as a model reads it. A final space belongs to the next token, so it is cut."""
-        kept = prompt.strip()
-        after = prompt.lstrip()[len(kept) :]
-        return kept + after[: after.rfind("\n") + 1] if self._keeps_line_breaks else kept
+        end = len(prompt) - len(self.cut_space(prompt))
+        after = prompt[len(prompt.rstrip()) : end] if prompt.strip() else ""
+        is_whole = self.conventions.trimming == "none"
+        return prompt if is_whole else self.conventions.trimmed(prompt) + after
 
-    def owes_space(self, prompt: str) -> bool:
-        """Whether `trimmed` cuts white space from the prompt's end."""
-        return self.trimmed(prompt) != prompt.lstrip()
+    def cut_space(self, prompt: str) -> str:
+        """The white space that `trimmed` cuts from the end of a prompt that has any text."""
+        if self.conventions.trimming == "none" or not (kept := prompt.rstrip()):
+            return ""
+        after = prompt[len(kept) :]
+        return after[after.rfind("\n") + 1 :] if self._keeps_line_breaks else after
 
     @functools.cached_property
     def _keeps_line_breaks(self) -> bool:
@@ -104,24 +172,17 @@ class Tokenizer:
 
         A part is a special token if its text is None.
         """
-        if texts == 1:
-            return [(None, self.start_id, 0), (0, 0, 0), (None, self.end_id, 0)]
-        return self._pair_template
-
-    @functools.cached_property
-    def _pair_template(self) -> list[tuple[int | None, int, int]]:
-        pair = self._backend.encode("a", "a")
-        parts = list(zip(pair.sequence_ids, pair.ids, pair.type_ids, strict=True))
-        if None not in pair.sequence_ids:
+        example = self._backend.encode(*["a"] * texts)
+        owners = example.sequence_ids
+        if texts == 2 and None not in owners:
             raise InputError("This tokenizer has no separator for a pair of texts.")
+        parts = zip(owners, example.ids, example.type_ids, strict=True)
         # "a" may be several tokens, of which the first stands for the text.
-        return [
-            x for n, x in enumerate(parts) if x[0] is None or pair.sequence_ids.index(x[0]) == n
-        ]
+        return [x for n, x in enumerate(parts) if x[0] is None or owners.index(x[0]) == n]
 
     def token_ends(self, text: str) -> list[int]:
         """Returns the character offset in `text` at which each of its tokens ends."""
-        return [end for _, end in _encoded(self._backend.encode_batch, [text])[0].offsets]
+        return [end for _, end in _encoded(self._literal_backend.encode_batch, [text])[0].offsets]
 
     def decode(self, ids: Sequence[int]) -> str:
         """Returns the text of `ids`, with special tokens spelled out."""
@@ -175,14 +236,13 @@ class Tokenizer:
 
         found = np.array([may_follow(self.piece(id_)) for id_ in range(self.vocab_size)])
         found |= not found.any()
-        found[self.end_id] = True
+        found[list(self.end_ids)] = True
         return found
 
     @property
     def special_ids(self) -> set[int]:
         """The ids of tokens such as <s> and <pad>, which stand for no text."""
-        added = self._backend.get_added_tokens_decoder().items()
-        return {self.start_id, self.end_id} | {id_ for id_, token in added if token.special}
+        return set(self.markers)
 
     @property
     def _is_byte_level(self) -> bool:
@@ -196,90 +256,16 @@ def check_unicode(text: str) -> None:
         raise InputError(_NOT_UNICODE) from None
 
 
+def _backend_of(definition: str) -> tokenizers.Tokenizer:
+    backend = tokenizers.Tokenizer.from_str(definition)
+    backend.no_padding()
+    backend.no_truncation()
+    backend.encode_special_tokens = True  # which makes "</s>" in a text only text
+    return backend
+
+
 def _encoded(encode: Callable[..., Any], texts: Sequence[str]) -> list[tokenizers.Encoding]:
     try:
         return encode(list(texts), add_special_tokens=False)
     except TypeError:
         raise InputError(_NOT_UNICODE) from None
-
-
-def build_tokenizer(config: TokenizerConfig, documents: Sequence[str]) -> Tokenizer:
-    return from_hub(config.name) if config.kind == "hub" else _train(config, documents)
-
-
-def hub_tokenizer(name: str) -> Any:
-    """Loads transformers' own tokenizer object, from a Hub id or a folder."""
-    import transformers  # takes seconds
-
-    with _loading(name):
-        return transformers.AutoTokenizer.from_pretrained(
-            str(user_path(name)) if name.startswith("~") else name, trust_remote_code=False
-        )
-
-
-def _loading(name: str) -> Any:
-    remedy = "Give a folder with its files, or check the Hub id and that it can be downloaded."
-    return explained(f"Can't load the tokenizer {name}", remedy)
-
-
-def from_hub(name: str) -> Tokenizer:
-    loaded = hub_tokenizer(name)
-    with _loading(name):
-        definition = loaded.backend_tokenizer.to_str()
-        # With only a config.json to go by, transformers makes a tokenizer that knows no words.
-        if len(loaded) <= len(loaded.all_special_ids):
-            raise ValueError("it has no vocabulary file")
-    end = loaded.eos_token_id if loaded.eos_token else loaded.sep_token_id
-    if end is None:
-        raise InputError(f"The tokenizer {name} has no end-of-text or separator token.")
-    start = next(id_ for id_ in (loaded.bos_token_id, loaded.cls_token_id, end) if id_ is not None)
-    return Tokenizer(definition, start, end)
-
-
-def _train(config: TokenizerConfig, documents: Sequence[str]) -> Tokenizer:
-    trainer: trainers.Trainer
-    if config.kind == "bpe":
-        backend = tokenizers.Tokenizer(models.BPE())
-        trainer = trainers.BpeTrainer(
-            vocab_size=config.vocab_size,
-            min_frequency=config.min_count,
-            special_tokens=[_START, _END],
-            initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
-            show_progress=False,
-        )
-    else:
-        backend = tokenizers.Tokenizer(models.WordLevel(unk_token=words.UNKNOWN))
-        trainer = trainers.WordLevelTrainer(
-            vocab_size=config.vocab_size,
-            min_frequency=config.min_count,
-            special_tokens=[_START, _END, words.UNKNOWN],
-            show_progress=False,
-        )
-        # Counted as a word too, it would get a second id.
-        documents = [re.sub(f" ?{words.UNKNOWN}", "", text) for text in documents]
-    steps: list[normalizers.Normalizer] = [normalizers.NFC()]
-    if config.tidy_spaces:
-        steps.append(normalizers.Replace(Regex(r"\s+"), " "))
-        steps.append(normalizers.Replace(Regex(r" (?=[.,;:!?]+( |$))"), ""))
-    backend.normalizer = normalizers.Sequence(steps)
-    if config.kind == "treebank":
-        backend.pre_tokenizer = pre_tokenizers.Split(
-            Regex(words.TREEBANK_WORD), "removed", invert=True
-        )
-        spaced = decoders.WordPiece(prefix="\0", cleanup=False)  # no word has that prefix
-        unspaced = decoders.Replace(Regex(words.NO_SPACE), "")
-        backend.decoder = decoders.Sequence([spaced, decoders.Fuse(), unspaced])
-    else:
-        # A token carries the space before it, so decoding gives the text back as it was written.
-        piece = words.BPE_PIECE if config.kind == "bpe" else words.WORD_PIECE
-        backend.pre_tokenizer = pre_tokenizers.Sequence(
-            [
-                pre_tokenizers.Metaspace(" ", split=False),  # which puts a space before the text
-                pre_tokenizers.Split(Regex(piece), "isolated"),
-                pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
-            ]
-        )
-        backend.decoder = decoders.ByteLevel()
-    backend.train_from_iterator(documents, trainer)
-    ids = backend.get_vocab()
-    return Tokenizer(backend.to_str(), ids[_START], ids[_END])

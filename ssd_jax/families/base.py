@@ -188,7 +188,7 @@ class TextFamily(BaseFamily):
             found.append((guidance, states))
         tokenizer = model.tokenizer
         prompts = [""] * len(request.prompts) if model.responds else request.prompts
-        owes = np.array([tokenizer.owes_space(prompt) for prompt in prompts])
+        owes = np.array([bool(tokenizer.cut_space(prompt)) for prompt in prompts])
         if owes.any() and request.constraints.template is None:
             found.append((OwedSpace(tokenizer.follows_a_space), owes))
         if constraint := build_constraint(

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 
 from ssd_jax.config.rules import updated
 from ssd_jax.config.sections import Config, ModelConfig, SampleConfig
-from ssd_jax.data.tokenizer import Tokenizer, from_hub
+from ssd_jax.data.hub_tokenizers import from_hub
+from ssd_jax.data.tokenizer import Tokenizer
 from ssd_jax.nn.adapters import merged
 from ssd_jax.nn.rope import Rope
 from ssd_jax.storage.architectures import Task, is_causal

@@ -107,7 +107,7 @@ class TextCodec:
         text = whole[len(os.path.commonprefix([before, whole])) :]
         # A line break parts documents, since a judge would read "</s>" as four tokens of text.
         text += "".join("\n" + tokenizer.decode(x).removeprefix(" ") for x in documents[1:] if x)
-        if not prompt.strip() or tokenizer.owes_space(prompt):
+        if not prompt.strip() or tokenizer.cut_space(prompt):
             text = text.removeprefix(" ")
         return Sample(
             prompt, text, continuation.tokens, continuation.ended, cut, continuation.calls

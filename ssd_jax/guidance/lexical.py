@@ -101,7 +101,7 @@ def build_constraint(
 def _as_read(prompt: str, tokenizer: Tokenizer, constraints: LexicalConstraints) -> str:
     """A final space is left for the text to write, and only a template is told of it."""
     kept = tokenizer.trimmed(prompt)
-    return kept + " " * (constraints.template is not None and tokenizer.owes_space(prompt))
+    return kept + " " * (constraints.template is not None and bool(tokenizer.cut_space(prompt)))
 
 
 def _patterns(constraints: LexicalConstraints, tokenizer: Tokenizer) -> list[patterns.Pattern]:

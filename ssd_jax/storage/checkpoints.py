@@ -19,11 +19,12 @@ from ssd_jax.config.sections import Config
 from ssd_jax.data.tokenizer import Tokenizer
 from ssd_jax.storage import stored
 from ssd_jax.storage.checksums import joint_checksum
+from ssd_jax.storage.migrations import with_conventions
 from ssd_jax.storage.stored import StoredModel
 from ssd_jax.utils.errors import InputError, explained
 from ssd_jax.utils.files import is_remote
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 _LAST_WITH_A_CRC = 2  # which only a process that holds all of an array can compute
 Groups = Mapping[str, Mapping[str, Any]]
 # Orbax writes this last. On a disk it then renames the folder, but in a bucket it can't.
@@ -135,7 +136,8 @@ class Checkpoints:
         with _reading(path):
             about = _orbax().checkpointables_metadata(path).custom_metadata
             config, needed = stored.read_header(about, path, FORMAT_VERSION)
-            tokenizer = Tokenizer(about["tokenizer"], about["start_id"], about["end_id"])
+            definition = about["tokenizer"]
+            tokenizer = Tokenizer.from_record(definition, with_conventions(about, definition))
             loss, score = about.get("held_out_loss"), about.get("held_out_score")
             checksums, version = about["checksums"], about["format_version"]
             return Checkpoint(path, config, tokenizer, checksums, loss, needed, score, version)
@@ -163,8 +165,7 @@ class Saver:
             **stored.header(dataclasses.asdict(config)),
             "format_version": FORMAT_VERSION,
             "tokenizer": tokenizer.definition,
-            "start_id": tokenizer.start_id,
-            "end_id": tokenizer.end_id,
+            **tokenizer.as_record(),
         }
         self._config = config
         self._merits = checkpoints.merits() if parallel.is_first() else {}

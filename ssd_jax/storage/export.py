@@ -12,10 +12,12 @@ import numpy as np
 import safetensors.numpy
 
 from ssd_jax.config.rules import updated
-from ssd_jax.data.tokenizer import Tokenizer, hub_tokenizer
+from ssd_jax.data.hub_tokenizers import hub_tokenizer
+from ssd_jax.data.tokenizer import Tokenizer
 from ssd_jax.storage import card, stored
 from ssd_jax.storage.architectures import Task, is_causal
 from ssd_jax.storage.card import CardText
+from ssd_jax.storage.migrations import with_conventions
 from ssd_jax.storage.pretrained import read_pretrained
 from ssd_jax.storage.source import Source, Tensors
 from ssd_jax.storage.stored import StoredModel
@@ -94,8 +96,7 @@ def write_export(folder: Path, export: Export, dtype: str, license: str | None =
     for record in about["extensions"]:
         record["file"] = Path(record["file"]).name
     about |= {
-        "start_id": model.tokenizer.start_id,
-        "end_id": model.tokenizer.end_id,
+        **model.tokenizer.as_record(),
         "checksum": stored.checksum(weights),
         "tokenizer_digest": model.tokenizer.content_digest,
     }
@@ -133,13 +134,13 @@ def describe_export(source: Source) -> tuple[StoredModel, int]:
         if "format_version" not in about:
             raise InputError(f"{source} is not an ssd_jax model: {_CONFIG} has no format_version.")
         config, needed = stored.read_header(about, source)
-        start_id, end_id, checksum = (int(about[key]) for key in ("start_id", "end_id", "checksum"))
+        *_, checksum = (int(about[key]) for key in ("start_id", "end_id", "checksum"))
     # Version 1 doesn't record packing. Its models that write in blocks were sampled as if packed.
     if "data" not in about["config"] and "diffusion" in about["config"]:
         config = updated(config, {"data": {"pack": True}})
     with explained(f"{source}/{_TOKENIZER} is damaged", mend):
         definition = source.need(_TOKENIZER).read_text(encoding="utf-8-sig")
-        tokenizer = Tokenizer(definition, start_id, end_id)
+        tokenizer = Tokenizer.from_record(definition, with_conventions(about, definition))
     if about.get("tokenizer_digest") not in (None, tokenizer.content_digest):  # version 1 has none
         raise InputError(
             f"{source}/{_TOKENIZER} is not the tokenizer that the weights were trained with. {mend}"

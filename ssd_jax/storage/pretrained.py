@@ -11,7 +11,8 @@ from jaxtyping import Float
 
 from ssd_jax.config.rules import updated
 from ssd_jax.config.sections import ModelConfig
-from ssd_jax.data.tokenizer import Tokenizer, from_hub
+from ssd_jax.data.hub_tokenizers import from_hub
+from ssd_jax.data.tokenizer import Tokenizer
 from ssd_jax.nn.text_models import CausalLM, MaskedLM, SentenceEncoder, SequenceClassifier
 from ssd_jax.nn.weights import Weights, weights_of, with_weights
 from ssd_jax.storage.architectures import ARCHITECTURES, LLAMA_FAMILY, Task, is_causal, tensor_names

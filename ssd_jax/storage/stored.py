@@ -18,7 +18,7 @@ from ssd_jax.data.tokenizer import Tokenizer
 from ssd_jax.parallel import own_shards
 from ssd_jax.utils.errors import InputError
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 
 class StoredModel(NamedTuple):

@@ -10,8 +10,8 @@ import numpy as np
 
 from ssd_jax import parallel
 from ssd_jax.config.sections import Config
+from ssd_jax.data.hub_tokenizers import from_hub
 from ssd_jax.data.rows import Batch
-from ssd_jax.data.tokenizer import from_hub
 from ssd_jax.families.registry import family_of
 from ssd_jax.parallel.accelerators import compile_ahead
 from ssd_jax.parallel.plans import Plan

@@ -1,0 +1,83 @@
+"""Lays out a conversation by a tokenizer's chat template, so that no message can forge a turn."""
+
+import functools
+import re
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import tokenizers
+
+from ssd_jax.data.tokenizer import Tokenizer
+from ssd_jax.utils.errors import InputError, explained
+
+# While the template runs, a character of private use stands for the first of a marker in a message.
+_FIRST_STAND_IN = 0x100000
+_HOLE = "\U0010fffd"
+
+
+class Message(NamedTuple):
+    role: str
+    content: str
+
+
+def encode_chat(
+    tokenizer: Tokenizer, messages: Sequence[Message], for_reply: bool = False
+) -> list[int]:
+    """The template's tokens, in which a marker that a message itself holds is only text.
+
+    They include any start or end token that the template writes. With `for_reply`, they end in what
+    opens the assistant's next turn.
+    """
+    _refuse_plain_separators(tokenizer, messages)
+    names = sorted(filter(None, tokenizer.markers.values()), key=len, reverse=True)
+    stand_ins = {name[0]: chr(_FIRST_STAND_IN + ord(name[0]) % 0xF000) for name in names}
+
+    def hidden(text: str) -> str:
+        for name in (name for name in names if name in text):
+            text = text.replace(name, stand_ins[name[0]] + name[1:])
+        return text
+
+    shown = _rendered(tokenizer, [Message(*map(hidden, each)) for each in messages], for_reply)
+    text = shown.translate({ord(x): first for first, x in stand_ins.items()})
+    ids = []
+    for id_, (start, stop) in tokenizer.encode_with_offsets(text):
+        is_forged = id_ in tokenizer.markers and shown[start:stop] != text[start:stop]
+        ids += tokenizer.spelled_out(id_) if is_forged else [id_]
+    return ids
+
+
+def _refuse_plain_separators(tokenizer: Tokenizer, messages: Sequence[Message]) -> None:
+    """Some templates part turns by ordinary text, such as [/INST], which no token sets apart."""
+    roles = tuple(each.role for each in messages)
+    for separator in _plain_separators(tokenizer, roles):
+        if any(separator in each.content for each in messages):
+            raise InputError(
+                f"A message holds {separator!r}, which this tokenizer's chat template would read "
+                "as the start of another turn. Remove it from the message."
+            )
+
+
+@functools.lru_cache(maxsize=256)
+def _plain_separators(tokenizer: Tokenizer, roles: tuple[str, ...]) -> list[str]:
+    between = _rendered(tokenizer, [Message(role, _HOLE) for role in roles], False).split(_HOLE)
+    markers = re.compile("|".join(map(re.escape, filter(None, tokenizer.markers.values()))))
+    return [x.strip() for x in between[1:-1] if x.strip() and not markers.search(x)]
+
+
+def _rendered(tokenizer: Tokenizer, messages: Sequence[Message], for_reply: bool) -> str:
+    with explained("The tokenizer's chat template can't lay out this conversation"):
+        return _renderer(tokenizer).apply_chat_template(
+            [each._asdict() for each in messages], tokenize=False, add_generation_prompt=for_reply
+        )
+
+
+@functools.lru_cache(maxsize=4)
+def _renderer(tokenizer: Tokenizer) -> Any:
+    """transformers' own, which runs the template in Jinja's sandbox."""
+    import transformers  # takes seconds
+
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizers.Tokenizer.from_str(tokenizer.definition),
+        chat_template=tokenizer.conventions.chat_template,
+        **dict(tokenizer.conventions.template_tokens),
+    )

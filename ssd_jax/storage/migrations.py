@@ -1,0 +1,21 @@
+"""Brings the records that earlier releases stored up to today's format."""
+
+import dataclasses
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from ssd_jax.data.conventions import Conventions
+
+
+def with_conventions(record: Mapping[str, Any], definition: str) -> Mapping[str, Any]:
+    """Exports before version 3, and checkpoints before 4, record only the start and end tokens."""
+    if "conventions" in record:
+        return record
+    start, end, model = record["start_id"], record["end_id"], record["config"]["model"]
+    conventions = Conventions(start="separator" if start == end else "document", trimming="all")
+    is_trained_here = (start, end) == (0, 1) and not json.loads(definition).get("post_processor")
+    is_gpt2 = (model.get("norm"), model.get("positions")) == ("pre", "learned")
+    if not is_trained_here and (is_gpt2 or model.get("norm_kind") == "rms"):
+        conventions = dataclasses.replace(conventions, trimming="none", reads_markers=True)
+    return {**record, "conventions": dataclasses.asdict(conventions)}
