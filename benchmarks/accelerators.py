@@ -102,7 +102,7 @@ def verifying(setting: Setting, layers: int) -> Program:
         texts = verification._Texts(context.tokens, zeros, zeros, zeros > 0, ())
         draft = context.tokens[:, : sampler.draft_length]
         progress = verification._Progress(texts, sampler.begin(context)[0], draft, zeros)
-        limits = Limits(jnp.uint32(0), zeros[0], zeros[0])
+        limits = Limits(jnp.uint32(0), zeros[0], zeros[:1])
         return sampler, limits, Rows(context, *[zeros] * 5, ()), progress
 
     def one_round(sampler: Any, limits: Limits, rows: Rows, progress: Any) -> Any:

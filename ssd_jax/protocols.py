@@ -282,8 +282,8 @@ class Codec(Protocol):
 
     longest_context: int
     max_new_tokens: int
-    stop_token: int | None
-    next_document: list[int] | None  # a context to go on from after the stop token, or None to end
+    stop_tokens: tuple[int, ...]
+    next_document: list[int] | None  # a context to go on from after a stop token, or None to end
 
     def context(self, continuation: Continuation) -> list[int]: ...
 

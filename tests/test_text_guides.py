@@ -103,6 +103,15 @@ def test_an_embedder_scores_by_cosine_similarity(embedder_folder):
     assert found == pytest.approx(-aim @ text, abs=1e-4)
 
 
+def test_an_embedder_follows_its_sentence_bert_config(embedder_folder):
+    plain, text = ssd_jax.Embedder(embedder_folder), "The Food Was Very Good, And So Was The Soup"
+    settings = '{"max_seq_length": 6, "do_lower_case": true}'
+    (embedder_folder / "sentence_bert_config.json").write_text(settings)
+    start = tokenizer_of(plain).decode(tokenizer_of(plain).encode(text.lower())[:4])
+    found = ssd_jax.Embedder(embedder_folder).embed([text])
+    np.testing.assert_allclose(found, plain.embed([start]), atol=1e-6)
+
+
 @pytest.mark.parametrize(
     "file, text, message",
     [

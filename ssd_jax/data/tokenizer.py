@@ -3,8 +3,8 @@
 import dataclasses
 import functools
 import hashlib
+import itertools
 import json
-import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self, overload
 
@@ -15,6 +15,7 @@ from tokenizers import decoders, pre_tokenizers
 
 from ssd_jax.data import words
 from ssd_jax.data.conventions import Conventions
+from ssd_jax.data.text_files import check_length
 from ssd_jax.utils.errors import InputError
 
 _BYTES = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
@@ -135,12 +136,23 @@ class Tokenizer:
         )
         return hashlib.sha256(content.encode()).hexdigest()
 
+    def opened(self, ids: list[int]) -> list[int]:
+        """Puts the start token before a text's ids, unless they open with a marker of their own."""
+        openers = self.markers if self.conventions.start == "separator" else [self.start_id]
+        is_open = ids and ids[0] in openers and ids[0] != self.unknown_id
+        return ids if is_open else [self.start_id, *ids]
+
+    @property
+    def window_token(self) -> int | None:
+        """The token that takes the first place in each window of a long text, if any does."""
+        return self.start_id if self.conventions.start == "window" else None
+
     def trimmed(self, prompt: str) -> str:
         """A prompt as a model reads it. A final space belongs to the next token, so it is cut."""
-        end = len(prompt) - len(self.cut_space(prompt))
-        after = prompt[len(prompt.rstrip()) : end] if prompt.strip() else ""
-        is_whole = self.conventions.trimming == "none"
-        return prompt if is_whole else self.conventions.trimmed(prompt) + after
+        if self.conventions.trimming == "none":
+            return prompt
+        after = prompt[len(prompt.rstrip()) :].removesuffix(self.cut_space(prompt))
+        return self.conventions.trimmed(prompt) + after if prompt.strip() else ""
 
     def cut_space(self, prompt: str) -> str:
         """The white space that `trimmed` cuts from the end of a prompt that has any text."""
@@ -186,7 +198,24 @@ class Tokenizer:
 
     def decode(self, ids: Sequence[int]) -> str:
         """Returns the text of `ids`, with special tokens spelled out."""
-        return self._backend.decode(list(map(int, ids)), skip_special_tokens=False)
+        return self._backend.decode(self._with_whole_characters(ids), skip_special_tokens=False)
+
+    def _with_whole_characters(self, ids: Sequence[int]) -> list[int]:
+        """SentencePiece's decoder spoils a whole run of byte tokens if one character is cut."""
+        byte_of = {id_: byte for byte, id_ in self._byte_tokens.items()}
+        mended: list[int] = []
+        for is_bytes, run in itertools.groupby(map(int, ids), byte_of.__contains__):
+            if is_bytes:
+                valid = bytes(map(byte_of.__getitem__, run)).decode(errors="replace").encode()
+                run = (self._byte_tokens[x] for x in valid if x in self._byte_tokens)
+            mended += run
+        return mended
+
+    @functools.cached_property
+    def _byte_tokens(self) -> dict[int, int]:
+        """The id of each byte that SentencePiece spells as in <0xE2>."""
+        ids = {byte: self._backend.token_to_id(f"<0x{byte:02X}>") for byte in range(256)}
+        return {byte: id_ for byte, id_ in ids.items() if id_ is not None}
 
     def piece(self, token: int) -> str:
         """Returns the text of the id `token`, with any leading space, or "" if out of range."""
@@ -210,12 +239,10 @@ class Tokenizer:
             pairs = [[self.start_id, id_] for id_ in ids]
             before = self.decode([self.start_id])
             texts = self._backend.decode_batch(pairs, skip_special_tokens=False)
-            # SentencePiece spells a byte as <0xE2>, which by itself decodes to U+FFFD.
-            as_bytes = (re.fullmatch("<0x([0-9A-F]{2})>", name) for name in self.words(ids))
-            return [
-                bytes.fromhex(byte[1]) if byte else text.removeprefix(before).encode()
-                for byte, text in zip(as_bytes, texts, strict=True)
-            ]
+            pieces = [text.removeprefix(before).encode() for text in texts]
+            for byte, id_ in self._byte_tokens.items():  # which by itself decodes to U+FFFD
+                pieces[id_] = bytes([byte])
+            return pieces
         # Byte-level tokens spell printable bytes as themselves, and the others from U+0100 on.
         letters = set(pre_tokenizers.ByteLevel.alphabet())
         others = [byte for byte in range(256) if chr(byte) not in letters]
@@ -231,7 +258,7 @@ class Tokenizer:
         """The tokens that a prompt's final space may stand before. The end token is one."""
 
         def may_follow(piece: str) -> bool:
-            is_spaced = piece[:1] == " " and not words.closes(piece[1:2].strip("-"))
+            is_spaced = piece[:1] in (" ", "\t") and not words.closes(piece[1:2].strip("-"))
             return is_spaced or words.lacks_spaces(piece[:1]) or piece[:1] == "\ufffd"
 
         found = np.array([may_follow(self.piece(id_)) for id_ in range(self.vocab_size)])
@@ -265,6 +292,7 @@ def _backend_of(definition: str) -> tokenizers.Tokenizer:
 
 
 def _encoded(encode: Callable[..., Any], texts: Sequence[str]) -> list[tokenizers.Encoding]:
+    check_length("The input", max(map(len, texts), default=0))
     try:
         return encode(list(texts), add_special_tokens=False)
     except TypeError:

@@ -1,14 +1,14 @@
 """Scores samples with a next-token model: each token's loss, and features for MAUVE."""
 
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Float
 
 from ssd_jax.families.registry import open_model
-from ssd_jax.families.token_losses import Window, encode_after_prompts, score_windows
+from ssd_jax.families.token_losses import encode_after_prompts, score_rows
 from ssd_jax.storage.locate import read_model
 from ssd_jax.utils.errors import InputError, located
 
@@ -32,8 +32,8 @@ class Judge:
         with located(f"{name} can't be the judge"):
             if model.responds:
                 raise InputError("it was trained on pairs, and scores only responses")
-            self._network = model.family.next_token_model(model)
-        self.name, self.tokenizer = str(name), model.tokenizer
+            model.family.next_token_model(model)
+        self.name, self.tokenizer, self._model = str(name), model.tokenizer, model
         self.window, self._width = model.config.model.max_length, model.config.model.width
 
     def read(
@@ -44,14 +44,9 @@ class Judge:
     ) -> list[Verdict]:
         """Scores each text given its prompt. `advance` gets each batch's share of the work."""
         rows, firsts = self._encode(prompts, texts)
-        windows = [
-            window
-            for index, (row, first) in enumerate(zip(rows, firsts, strict=True))
-            for window in self._windows(index, first, len(row))
-        ]
         losses = [np.zeros(len(row)) for row in rows]
         features = np.zeros((len(rows), self._width), np.float32)
-        for scored in score_windows(self._network, rows, windows, self.window, advance):
+        for scored in score_rows(self._model, rows, firsts, advance):
             index, start, first, stop = scored.window
             losses[index][first:stop] = scored.losses
             # If the prompt alone exceeds MAUVE's limit, use the text's first token.
@@ -70,19 +65,11 @@ class Judge:
         self, prompts: Sequence[str], texts: Sequence[str]
     ) -> tuple[list[list[int]], list[int]]:
         """Returns the tokens of each prompt and text joined, and where the text's begin."""
-        tokenizer, rows, firsts = self.tokenizer, [], []
-        # GPT-2 has only a separator, and the papers put none before a prompt.
-        has_start = tokenizer.start_id != tokenizer.end_id
-        texts = [text if text.strip() else "" for text in texts]
-        for row, prompt_length in encode_after_prompts(tokenizer, prompts, texts):
-            opening = [tokenizer.start_id] if has_start or not prompt_length else []
-            rows.append(opening + row)
-            firsts.append(len(opening) + prompt_length)
+        rows, firsts = [], []
+        is_separator = self.tokenizer.conventions.start == "separator"
+        for row, first in encode_after_prompts(self.tokenizer, prompts, texts):
+            # The papers put no separator, such as GPT-2's <|endoftext|>, before a prompt.
+            cut = int(is_separator and first > 1 and row[0] == self.tokenizer.start_id)
+            rows.append(row[cut:])
+            firsts.append(first - cut)
         return rows, firsts
-
-    def _windows(self, row: int, first: int, length: int) -> Iterator[Window]:
-        """Yields windows from `first` on. A token gets all its context, or half a window."""
-        while first < length:
-            stop = min(length, max(self.window, first + (self.window + 1) // 2))
-            yield Window(row, max(stop - self.window, 0), first, stop)
-            first = stop

@@ -10,11 +10,12 @@ import numpy as np
 from jaxtyping import Array, Float, Int, UInt32
 
 from ssd_jax.config.rules import check_value
+from ssd_jax.data.conventions import trim
 from ssd_jax.data.dataset import batch_of_texts
 from ssd_jax.data.pairs import prompt_context
 from ssd_jax.data.tokenizer import Tokenizer
 from ssd_jax.evaluation.bootstrap import estimate, ratio
-from ssd_jax.families.token_losses import encode_after_prompts, score_windows, strided_windows
+from ssd_jax.families.token_losses import encode_after_prompts, score_rows
 from ssd_jax.nn.precision import in_full_precision
 from ssd_jax.protocols import Example, LikelihoodBound, Model
 from ssd_jax.utils.errors import InputError
@@ -36,30 +37,25 @@ def exact(
     model: Model, texts: Any, prompts: Any = None, advance: Progress = lambda share: None
 ) -> Likelihoods:
     """Sums each text's next-token log-probabilities, given the start token and its prompt."""
-    network, window = model.family.next_token_model(model), model.config.model.max_length
     texts = _listed("texts", texts)
     if prompts is None or isinstance(prompts, str):
         prompts = [prompts or ""] * len(texts)
     if len(prompts := _listed("prompts", prompts)) != len(texts):
         raise InputError(f"Give a prompt for each of the {len(texts)} texts, not {len(prompts)}.")
 
+    tokenizer = model.tokenizer
     if model.responds:
-        before = (prompt_context(model.tokenizer, prompt)[1:] for prompt in prompts)
-        after = model.tokenizer.encode([text.strip() for text in texts])
+        before = (prompt_context(tokenizer, prompt) for prompt in prompts)
+        after = tokenizer.encode_literally(list(map(trim, texts)))
         encoded = [(x + y, len(x)) for x, y in zip(before, after, strict=True)]
     else:
-        encoded = list(encode_after_prompts(model.tokenizer, prompts, texts))
-    rows = [[model.tokenizer.start_id, *row] for row, _ in encoded]
-    _warn_of_unknown_words(model.tokenizer, (row for row, _ in encoded))
-    windows = [
-        each
-        for index, (row, prompt_length) in enumerate(encoded)
-        for each in strided_windows(index, 1 + prompt_length, 1 + len(row), window)
-    ]
+        encoded = list(encode_after_prompts(tokenizer, prompts, texts))
+    rows, firsts = [row for row, _ in encoded], [first for _, first in encoded]
+    _warn_of_unknown_words(tokenizer, (row[1:] for row in rows))
     sums = np.zeros(len(rows))
-    for scored in score_windows(network, rows, windows, window, advance):
+    for scored in score_rows(model, rows, firsts, advance):
         sums[scored.window.row] -= scored.losses.sum()
-    return _checked(sums, [len(row) - prompt_length for row, prompt_length in encoded])
+    return _checked(sums, [len(row) - first for row, first in encoded])
 
 
 def bounded(

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from ssd_jax.config.rules import updated
 from ssd_jax.config.sections import Config, ModelConfig, SampleConfig
-from ssd_jax.data.hub_tokenizers import from_hub
+from ssd_jax.data.hub_tokenizers import for_new_model, from_hub
 from ssd_jax.data.tokenizer import Tokenizer
 from ssd_jax.nn.adapters import merged
 from ssd_jax.nn.rope import Rope
@@ -14,7 +14,7 @@ from ssd_jax.storage.architectures import Task, is_causal
 from ssd_jax.storage.card import as_base_model, public_name
 from ssd_jax.storage.export import describe_export
 from ssd_jax.storage.locate import find_model, locate
-from ssd_jax.storage.pretrained import read_model_config, read_pretrained
+from ssd_jax.storage.pretrained import read_model_config, read_pretrained, read_tokenizer
 from ssd_jax.storage.source import Source
 from ssd_jax.storage.stored import StoredModel
 from ssd_jax.utils.errors import InputError
@@ -49,8 +49,9 @@ def outline(config: Config, tasks: Sequence[Task]) -> tuple[Config, Tokenizer | 
     elif "model_type" not in found.config():
         theirs, tokenizer = describe_export(found)[0][:2]
     else:
-        theirs = Config(model=read_model_config(found, _task_of(found, tasks, config)))
-        tokenizer = from_hub(found.name)
+        task = _task_of(found, tasks, config)
+        theirs = Config(model=read_model_config(found, task))
+        tokenizer = _to_train_with(read_tokenizer(found, task), task)
     return shaped_like(config, theirs), tokenizer
 
 
@@ -58,13 +59,17 @@ def read(config: Config, tasks: Sequence[Task], families: Sequence[str | None]) 
     """Reads `model.init_from`, one of `tasks` in transformers' layout, or else of `families`."""
     name, found = config.model.init_from, find_model(config.model.init_from)
     if isinstance(found, Source):
-        base = read_pretrained(found, _task_of(found, tasks, config))
+        base = read_pretrained(found, task := _task_of(found, tasks, config))
         _check_window(config, base.config)
         theirs = dataclasses.replace(config, model=base.config, sample=SampleConfig())
-        found = StoredModel(theirs, base.tokenizer, base.weights_of_tokens(), found.card())
+        tokenizer = _to_train_with(base.tokenizer, task)
+        found = StoredModel(theirs, tokenizer, base.weights_of_tokens(), found.card())
     elif found.config.model.family not in families:
         raise InputError(f"To start from {name}, set model.family={found.config.model.family}.")
-    if config.tokenizer.name and from_hub(config.tokenizer.name).pieces != found.tokenizer.pieces:
+    named = config.tokenizer.name and from_hub(
+        config.tokenizer.name, size=found.tokenizer.vocab_size
+    )
+    if named and named.pieces != found.tokenizer.pieces:
         raise InputError(
             f"The weights of {name} are for other tokens than those of {config.tokenizer.name}. "
             "Leave the tokenizer section unset, and it brings its own."
@@ -81,6 +86,11 @@ def read(config: Config, tasks: Sequence[Task], families: Sequence[str | None]) 
     shape = ", ".join(f"model.{key}={getattr(model, key)}" for key in _SHAPE[:8])
     log.info("Starting from %s, which decides the tokenizer and the shape: %s.", name, shape)
     return as_base_model(found, public_name(name))._replace(weights=weights)
+
+
+def _to_train_with(tokenizer: Tokenizer, task: Task) -> Tokenizer:
+    """A causal model has learned to write already, and so keeps its conventions."""
+    return tokenizer if task == "causal LM" else for_new_model(tokenizer)
 
 
 def _check_window(config: Config, theirs: ModelConfig) -> None:

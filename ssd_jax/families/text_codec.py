@@ -5,6 +5,7 @@ import logging
 import os
 
 from ssd_jax.data.pairs import prompt_context
+from ssd_jax.data.tokenizer import Tokenizer
 from ssd_jax.nn.windows import context_start
 from ssd_jax.protocols import Continuation, GenerationRequest, Model, Sample
 from ssd_jax.utils.errors import InputError
@@ -22,7 +23,13 @@ def encode_prompt(model: Model, prompt: str) -> list[int]:
     tokenizer = model.tokenizer
     if model.responds:
         return prompt_context(tokenizer, prompt)
-    return [tokenizer.start_id, *tokenizer.encode([tokenizer.trimmed(prompt)])[0]]
+    return tokenizer.opened(tokenizer.encode(tokenizer.trimmed(prompt)))
+
+
+def _without_added_space(tokenizer: Tokenizer, document: str) -> str:
+    """A tokenizer that is trained here puts a space before a text, unless that is indented."""
+    is_kept = tokenizer.conventions.trimming == "none" or document.startswith("  ")
+    return document if is_kept else document.removeprefix(" ")
 
 
 def check_block_size(name: str, block_size: int, window: int) -> None:
@@ -76,7 +83,7 @@ class TextCodec:
         # Only in packed rows has a model seen text after an end token. Any other model would
         # write padding there, so it goes on with a new document.
         restarts = not (settings.stop_at_end or model.config.data.pack)
-        self.stop_token = tokenizer.end_id if settings.stop_at_end or restarts else None
+        self.stop_tokens = tokenizer.end_ids if settings.stop_at_end or restarts else ()
         self.next_document = [tokenizer.start_id] if restarts else None
         self._warn_of_padding = functools.cache(lambda: log.warning(_NOT_PACKED))
         if request.edit_amount is None:  # or the prompts are the editor's, and not the user's
@@ -92,13 +99,13 @@ class TextCodec:
         tokenizer, prompt = self._tokenizer, self._prompts[continuation.prompt]
         context, cut = self._contexts[continuation.prompt], self._cuts[continuation.prompt]
         if (
-            self.stop_token is None
+            not self.stop_tokens
             and continuation.tokens[-_PADDING:] == [tokenizer.end_id] * _PADDING
         ):
             self._warn_of_padding()
         documents: list[list[int]] = [[]]
         for token in continuation.tokens:
-            if token in (tokenizer.start_id, tokenizer.end_id):
+            if token in (tokenizer.start_id, *tokenizer.end_ids):
                 documents.append([])
             else:
                 documents[-1].append(token)
@@ -106,9 +113,13 @@ class TextCodec:
         before, whole = tokenizer.decode(context[1:]), tokenizer.decode(context[1:] + documents[0])
         text = whole[len(os.path.commonprefix([before, whole])) :]
         # A line break parts documents, since a judge would read "</s>" as four tokens of text.
-        text += "".join("\n" + tokenizer.decode(x).removeprefix(" ") for x in documents[1:] if x)
-        if not prompt.strip() or tokenizer.cut_space(prompt):
-            text = text.removeprefix(" ")
+        text += "".join(
+            "\n" + _without_added_space(tokenizer, tokenizer.decode(x)) for x in documents[1:] if x
+        )
+        if typed := tokenizer.cut_space(prompt):  # which the model has written again
+            text = text[: len(typed)].lstrip(" \t") + text[len(typed) :]
+        elif not tokenizer.trimmed(prompt):
+            text = _without_added_space(tokenizer, text)
         return Sample(
             prompt, text, continuation.tokens, continuation.ended, cut, continuation.calls
         )
@@ -135,7 +146,8 @@ class ResponseCodec(TextCodec):
 
     def decode(self, continuation: Continuation) -> Sample:
         index, tokens, start = continuation.prompt, continuation.tokens, self._tokenizer.start_id
-        text = self._tokenizer.decode([x for x in tokens if x != start]).removeprefix(" ")
+        text = self._tokenizer.decode([x for x in tokens if x != start])
+        text = _without_added_space(self._tokenizer, text)
         if len(self.context(continuation)) + len(tokens) > self._window:
             self._warn_of_length()
         own = continuation.ended, self._cuts[index], continuation.calls

@@ -14,7 +14,7 @@ from ssd_jax.data.tokenizer import Tokenizer
 from ssd_jax.nn.padding import padded_batches
 from ssd_jax.nn.precision import in_full_precision
 from ssd_jax.nn.windows import context_start
-from ssd_jax.protocols import NextTokenModel
+from ssd_jax.protocols import Model, NextTokenModel
 
 _HEAD_ROWS = 128  # hidden states that get their logits at once
 
@@ -37,16 +37,16 @@ class ScoredWindow(NamedTuple):
 def encode_after_prompts(
     tokenizer: Tokenizer, prompts: Sequence[str], texts: Sequence[str]
 ) -> Iterator[tuple[list[int], int]]:
-    """Yields the tokens of each prompt and text joined, and how many are the prompt's alone."""
-    wholes = [prompt + text for prompt, text in zip(prompts, texts, strict=True)]
-    if tokenizer.start_id != tokenizer.end_id:  # unlike GPT-2, it was trained on trimmed documents
-        prompts, wholes = list(map(tokenizer.trimmed, prompts)), [x.strip() for x in wholes]
-    for alone, row in zip(*map(tokenizer.encode, (prompts, wholes)), strict=True):
-        yield row, len(os.path.commonprefix([alone, row]))  # type: ignore[type-var]
+    """Yields each prompt and text as one row, from its start token, and where the text begins."""
+    wholes = [tokenizer.conventions.trimmed(x + y) for x, y in zip(prompts, texts, strict=True)]
+    alone = tokenizer.encode(list(map(tokenizer.trimmed, prompts)))
+    for prompt, whole in zip(alone, tokenizer.encode(wholes), strict=True):
+        rows = tokenizer.opened(prompt), tokenizer.opened(whole)
+        yield rows[1], max(len(os.path.commonprefix(rows)), 1)  # type: ignore[type-var]
 
 
-def strided_windows(row: int, first: int, length: int, window: int) -> Iterator[Window]:
-    """Scores a row from index `first` on, with the contexts that verified sampling has."""
+def _strided_windows(row: int, first: int, length: int, window: int) -> Iterator[Window]:
+    """Scores a row from index `first` on, with the contexts that next-token sampling has."""
     while first < length:
         start = context_start(first, window)
         yield Window(row, start, first, stop := min(start + window, length))
@@ -54,38 +54,37 @@ def strided_windows(row: int, first: int, length: int, window: int) -> Iterator[
 
 
 def losses_after(
-    network: NextTokenModel,
+    model: Model,
     contexts: Sequence[Sequence[int]],
     texts: Sequence[Sequence[int]],
-    window: int,
     less_entropy: bool = False,
 ) -> list[Float[np.ndarray, " _tokens"]]:
     """Each text's token losses. With `less_entropy`, less the loss that the network expected."""
     rows = [[*context, *text] for context, text in zip(contexts, texts, strict=True)]
-    windows = [
-        each
-        for index, row in enumerate(rows)
-        for each in strided_windows(index, len(contexts[index]), len(row), window)
-    ]
-    found = [np.zeros(len(row)) for row in rows]
-    for (row, _, first, stop), losses, _ in score_windows(
-        network, rows, windows, window, less_entropy=less_entropy
-    ):
+    found, firsts = [np.zeros(len(row)) for row in rows], list(map(len, contexts))
+    for (row, _, first, stop), losses, _ in score_rows(model, rows, firsts, None, less_entropy):
         found[row][first:stop] = losses
     return [each[len(context) :] for each, context in zip(found, contexts, strict=True)]
 
 
-def score_windows(
-    network: NextTokenModel,
+def score_rows(
+    model: Model,
     rows: Sequence[Sequence[int]],
-    windows: Sequence[Window],
-    longest: int,
-    advance: Callable[[float], None] = lambda share: None,
+    firsts: Sequence[int],
+    advance: Callable[[float], None] | None = None,
     less_entropy: bool = False,
 ) -> Iterator[ScoredWindow]:
-    """Scores the windows, grouped by length. `advance` gets each batch's share of the work."""
+    """Scores each row from its index in `firsts`. `advance` gets each batch's share of the work."""
+    network, longest = model.family.next_token_model(model), model.config.model.max_length
+    windows = [
+        each
+        for index, row in enumerate(rows)
+        for each in _strided_windows(index, firsts[index], len(row), longest)
+    ]
     pieces = [rows[each.row][each.start : each.stop] for each in windows]
     for indices, tokens, _ in padded_batches(pieces, longest):
+        if model.tokenizer.window_token is not None:
+            tokens[:, 0] = model.tokenizer.window_token
         batch = [windows[index] for index in indices]
         hidden = np.asarray(_hidden(network, tokens), np.float32)
         places = [
@@ -96,7 +95,8 @@ def score_windows(
         counts = np.cumsum([each.stop - each.first_scored for each in batch])
         losses = np.split(_losses_at(network, hidden, tokens, places, less_entropy), counts[:-1])
         yield from map(ScoredWindow, batch, losses, hidden)
-        advance(len(indices) / len(windows))
+        if advance:
+            advance(len(indices) / len(windows))
 
 
 def _losses_at(

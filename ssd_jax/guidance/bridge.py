@@ -20,7 +20,7 @@ def build_bridge(
 ) -> Bridge:
     """Embeds our tokens in their table. One that they split gets the mean of its parts."""
     texts = [piece.decode(errors="ignore") for piece in ours.pieces]
-    parts = theirs.encode(texts)
+    parts = theirs.encode_literally(texts)
     by_piece = {piece: id_ for id_, piece in enumerate(theirs.pieces)}
     # GPT-2 and RoBERTa put no space before a text's first word, so a capital is the sign of one.
     spaces_first_word = ours.pieces[ours.encode(["a"])[0][0]].startswith(b" ")
@@ -33,7 +33,10 @@ def build_bridge(
         inside = theirs.normalized(text).encode() if is_whole else piece
         if (text[:1].isalnum() or not is_whole) and inside in by_piece:
             parts[id_] = [by_piece[inside]]
-    parts[ours.start_id], parts[ours.end_id] = [theirs.start_id], [theirs.end_id]
+    wrapping = [id_ for text, id_, _ in theirs.template(1) if text is None]
+    parts[ours.start_id] = wrapping[:1]
+    for end in ours.end_ids:
+        parts[end] = wrapping[-1:]
     if ours.unknown_id is not None:
         parts[ours.unknown_id] = [] if theirs.unknown_id is None else [theirs.unknown_id]
 

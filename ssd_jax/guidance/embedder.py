@@ -29,8 +29,12 @@ class Embedder:
         self._encoder = PretrainedEncoder(Source(name), "sentence encoder", dtype)
 
     def embed(self, texts: Sequence[str]) -> Float[np.ndarray, "texts width"]:
-        """Returns each text's embedding, of length 1. A text that is too long loses its start."""
-        return self._encoder.outputs(texts)
+        """Returns each text's embedding, of length 1.
+
+        As in sentence-transformers, a text loses what is past the model's `max_seq_length`. A guide
+        or a reward reads the end of a long text instead, since that is what is being written.
+        """
+        return self._encoder.outputs(texts, keep_end=False)
 
     def guide(self, text: str, *, away: bool = False, **settings: Any) -> Guide:
         """Returns a `Guide` that raises the cosine similarity of a sample to `text`.

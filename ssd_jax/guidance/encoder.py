@@ -21,7 +21,7 @@ from ssd_jax.nn.precision import in_full_precision, with_matrices_as
 from ssd_jax.nn.text_models import TextEncoder
 from ssd_jax.nn.weights import weights_of
 from ssd_jax.storage.architectures import Task
-from ssd_jax.storage.pretrained import read_pretrained
+from ssd_jax.storage.pretrained import longest_input, read_pretrained
 from ssd_jax.storage.source import Source
 from ssd_jax.storage.stored import checksum
 from ssd_jax.utils.caches import keep_compiled_programs
@@ -64,13 +64,14 @@ class PretrainedEncoder:
         pretrained = read_pretrained(source, task, dtype)
         self.name, self.tokenizer, self.head = str(source), pretrained.tokenizer, pretrained.head
         self.network = with_matrices_as(pretrained.network(), dtype)
-        self._window = self.network.config.max_length
+        self._window = longest_input(source, task, self.network.config.max_length)
         self._second_type = jnp.asarray(pretrained.second_type)
         self._tables: dict[str, Array] = {}  # by the definition of the model's tokenizer
 
-    def outputs(self, texts: Texts) -> Float[np.ndarray, "texts outputs"]:
-        """Reads each text or pair. One that is too long loses the start of its longer part."""
-        rows = [self._typed(self._fitted(self.tokenizer.encode(x))) for x in _checked(texts)]
+    def outputs(self, texts: Texts, keep_end: bool = True) -> Float[np.ndarray, "texts outputs"]:
+        """Reads each text or pair. One that is too long is cut in its longer part."""
+        encoded = map(self.tokenizer.encode, _checked(texts))
+        rows = [self._typed(self._fitted(parts, keep_end)) for parts in encoded]
         outputs = np.zeros((len(rows), self.network.output_size), np.float32)
         for indices, typed, members in packed_rows(rows):
             found = _outputs(self.network, self._second_type, typed, members)
@@ -107,13 +108,13 @@ class PretrainedEncoder:
                 for token in ([special] if part is None else parts[part])
             ],
             np.int32,
-        )
+        ).reshape(-1, 2)
 
-    def _fitted(self, parts: list[list[int]]) -> list[list[int]]:
+    def _fitted(self, parts: list[list[int]], keep_end: bool) -> list[list[int]]:
         room = self._window - len(self._typed([[]] * len(parts)))
         shorter = min(map(len, parts)) if len(parts) == 2 else 0
         most = room - min(shorter, room // 2 + room % 2)
-        return [part[max(len(part) - most, 0) :] for part in parts]
+        return [part[max(len(part) - most, 0) :] if keep_end else part[:most] for part in parts]
 
     def _wrapping(self, pairing: Pairing) -> Wrapping:
         typed = self._typed([[-1] if x is None else self.tokenizer.encode(x) for x in pairing])

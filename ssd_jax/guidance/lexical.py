@@ -175,12 +175,12 @@ def _on_tokens(
     numbers: dict[tuple[bytes, bool], int] = {}
     kinds = []
     for id_, piece in enumerate(tokenizer.pieces):
-        if id_ in (tokenizer.start_id, tokenizer.end_id):
+        if id_ in (tokenizer.start_id, *tokenizer.end_ids):
             piece = b"\n"  # which is what stands for it in a sample's text
         states = np.full_like(everywhere, DEAD) if id_ in ruled_out else everywhere
         for symbol in patterns.symbols_of(piece):
             states = columns[symbol].take(states)
-        kinds.append(numbers.setdefault((states.tobytes(), id_ == tokenizer.end_id), len(numbers)))
+        kinds.append(numbers.setdefault((states.tobytes(), id_ in tokenizer.end_ids), len(numbers)))
     moves = np.stack([np.frombuffer(states, np.int16) for states, _ in numbers], axis=1)
     return np.array(kinds, np.int32), moves
 

@@ -24,9 +24,9 @@ from ssd_jax.protocols import (
     Guidance,
     Model,
 )
-from ssd_jax.sampling.loop import NO_STOP, Limits, Rows, Written, sample_rows
+from ssd_jax.sampling.loop import Limits, Rows, Written, sample_rows
 from ssd_jax.sampling.verification import verify_rows
-from ssd_jax.sampling.watching import Watcher, watched_by
+from ssd_jax.sampling.watching import NO_TOKEN, Watcher, watched_by
 from ssd_jax.utils.errors import InputError
 
 _SMALLEST_CACHE = 64
@@ -117,15 +117,16 @@ def _write_batch(pipeline: Pipeline, batch: list[Row]) -> None:
     codec, sampler, size = pipeline.codec, pipeline.sampler, pipeline.sampler.block_size
     loop = verify_rows if isinstance(sampler, DraftingSampler) else sample_rows
     run = _compiled(loop, bucket(math.ceil(codec.max_new_tokens / size)))
-    stop_token = NO_STOP if codec.stop_token is None else codec.stop_token
+    # With no stop token the array keeps its shape, so that the same program serves.
+    stops, seed = np.array(codec.stop_tokens or [NO_TOKEN], np.int32), pipeline.request.seed
+    opening = jax.tree.map(np.int32, pipeline.model.tokenizer.window_token)
 
     while due := [row for row in batch if row.tokens_due]:
         longest = max(len(row.context) for row in due)
         blocks_due = [math.ceil(row.tokens_due / size) for row in due]
         capacity, blocks = next_stage(sampler, codec.longest_context, longest, max(blocks_due))
         with watched_by(pipeline.watcher, [row.continuation for row in due]) as watcher:
-            numbers = np.array([blocks, stop_token], np.int32)
-            limits = Limits(np.uint32(pipeline.request.seed), *numbers)._replace(watcher=watcher)
+            limits = Limits(np.uint32(seed), np.int32(blocks), stops, watcher, opening)
             rows = _rows(due, (pipeline.row_count, capacity))
             tokens, calls, states = run((sampler, pipeline.guidance, limits), rows)
         for index, row in enumerate(due):
@@ -169,8 +170,9 @@ def _append(row: Row, tokens: list[int], pipeline: Pipeline) -> None:
     """Keeps a call's tokens up to the stop token, and sets the context to go on from."""
     own, codec, sampler = row.continuation, pipeline.codec, pipeline.sampler
     tokens = tokens[: codec.max_new_tokens - len(own.tokens)]
-    if stops := codec.stop_token in tokens:
-        tokens = tokens[: tokens.index(codec.stop_token) + 1]  # type: ignore[arg-type]
+    stop = next((n for n, token in enumerate(tokens) if token in codec.stop_tokens), None)
+    if stops := stop is not None:
+        tokens = tokens[: stop + 1]
     if NOT_FINITE in tokens:
         raise InputError(
             "The logits are not finite. A guide's weight is too large, or its gradient is "

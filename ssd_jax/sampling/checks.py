@@ -68,12 +68,12 @@ def _token_losses(
 ) -> list[Float[np.ndarray, " _tokens"]]:
     """Under the next-token head. Without one, there are none."""
     model = pipeline.model
-    if (head := next_token_head(model)) is None:
+    if next_token_head(model) is None:
         return [np.zeros(0) for _ in written]
     end, contexts = model.tokenizer.end_id, [pipeline.codec.context(each) for each in written]
     texts = [[*each.tokens, *[end] * each.ended] for each in written]
     texts = [text[: text.index(end) + 1] if end in text else text for text in texts]
-    return losses_after(head, contexts, texts, model.config.model.max_length, less_entropy)
+    return losses_after(model, contexts, texts, less_entropy)
 
 
 def whole_texts(pipeline: Pipeline, written: Sequence[Continuation]) -> list[str]:

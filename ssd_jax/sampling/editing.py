@@ -227,12 +227,12 @@ class _Editor:
 
     def _harms(self, words: Words, candidates: Sequence[Words]) -> Float[np.ndarray, " candidates"]:
         """How much less fluent than `words` each candidate is, by the next-token head."""
-        model, head = self._model, self._head
-        if head is None:
+        model = self._model
+        if self._head is None:
             return np.zeros(len(candidates))
         texts = model.tokenizer.encode([joined(each) for each in (words, *candidates)])
         start, end = model.tokenizer.start_id, model.tokenizer.end_id
         rows = [[*text, end] for text in texts]
-        losses = losses_after(head, [[start]] * len(rows), rows, model.config.model.max_length)
+        losses = losses_after(model, [[start]] * len(rows), rows)
         before, *after = zip(rows, losses, strict=True)
         return np.array([_harm(*before, *each) for each in after])

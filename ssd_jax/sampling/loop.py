@@ -12,16 +12,19 @@ from ssd_jax.protocols import Context, ContextCache, EarlyExit, Guidance, Sample
 from ssd_jax.sampling import watching
 from ssd_jax.utils import backend
 
-NO_STOP = -1  # a stop token that no vocabulary has
-
 
 class Limits(NamedTuple):
     """The numbers that all rows share. They are traced, so changing one compiles nothing."""
 
     seed: UInt32[ArrayLike, ""]
     blocks: Int[ArrayLike, ""]  # to write in this call
-    stop_token: Int[ArrayLike, ""]
+    stop_tokens: Int[ArrayLike, " stops"]
     watcher: Int[ArrayLike, ""] | None = None  # with None, the program never calls the host
+    window_token: Int[ArrayLike, ""] | None = None  # a BOS that opens every window
+
+    def window(self, text: Int[Array, "batch n"], starts: Int[Array, " batch"], size: int) -> Array:
+        tokens = spans(text, starts, size)
+        return tokens if self.window_token is None else tokens.at[:, 0].set(self.window_token)
 
 
 class Rows(NamedTuple):
@@ -155,7 +158,7 @@ def sample_rows(
     def write_block(progress: _Progress) -> _Progress:
         lengths = given_lengths + progress.block * size
         slid = jnp.maximum(lengths - capacity, 0)  # tokens that have left the window
-        context = Context(spans(progress.text, slid, capacity), lengths - slid)
+        context = Context(limits.window(progress.text, slid, capacity), lengths - slid)
         if capacity <= size:  # no room for a block after a prompt, so no cache carries over
             cache = sampler.prefill(context)
         else:
@@ -172,7 +175,7 @@ def sample_rows(
         paired = list(zip(guidance, progress.guidance_states, strict=True))
         block, calls, states = sample_block(sampler, cache, first, progress.ended, paired, show)
 
-        is_stop = block == limits.stop_token
+        is_stop = jnp.isin(block, limits.stop_tokens)
         stops = is_stop.any(axis=1)
         kept = jnp.where(stops, is_stop.argmax(axis=1) + 1, size) * ~progress.ended
         return _Progress(

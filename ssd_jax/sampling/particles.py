@@ -17,6 +17,7 @@ from ssd_jax.guidance.rewards import total_reward
 from ssd_jax.protocols import Continuation, GenerationRequest
 from ssd_jax.sampling.batching import Pipeline, Row, write
 from ssd_jax.sampling.checks import can_check, disfluency, rambles, shortfalls, whole_texts
+from ssd_jax.sampling.ranking import warn_of_ruled_out
 
 MAX_PARTICLES = 1000
 DEFAULT_PARTICLES = 16
@@ -92,17 +93,24 @@ class _Population:
         self.rows = [row.copy_of(live[n]) for row, n in zip(self.rows, parents, strict=True)]
 
     def best(self) -> Continuation:
-        """Weighs the rewards against the checks of other steering. If none, they break ties."""
+        """Weighs the rewards against the checks of other steering. With no other steering, the
+        check of fluency only breaks ties. No check can put a ruled-out text before an allowed one.
+        """
         pipeline, request = self._pipeline, self._pipeline.request
         ranked = sorted(self._finished, key=lambda pair: (-pair[1], pair[0].sample))
-        calls, finished = sum(each.calls for each, _ in ranked), [each for each, _ in ranked]
+        calls = sum(each.calls for each, _ in ranked)
+        allowed = [pair for pair in ranked if pair[1] > -np.inf]
+        ranked = allowed or ranked
         if request.rewards:
+            finished = [each for each, _ in ranked]
             ranked = list(itertools.compress(ranked, ~rambles(pipeline, finished)))
         tied = [pair for pair in ranked if pair[1] == ranked[0][1]]
         finalists = ranked[: request.particles] if can_check(pipeline.model, request) else tied
         texts, rewards = zip(*finalists, strict=True)
         merits = log_weights(np.array(rewards))
         best = texts[(merits - shortfalls(pipeline, texts)).argmax() if len(texts) > 1 else 0]
+        if not allowed and request.best_of == 1:  # or another candidate may yet be allowed
+            warn_of_ruled_out(whole_texts(pipeline, [best])[0])
         return dataclasses.replace(best, calls=calls)
 
     def _rewards(self, written: Sequence[Continuation]) -> Float[np.ndarray, " texts"]:

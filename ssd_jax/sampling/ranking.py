@@ -1,5 +1,6 @@
 """Keeps the best of several candidates: by a score, or by minimum Bayes risk."""
 
+import logging
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,6 +13,8 @@ from ssd_jax.guidance.guide import GuideSpec
 from ssd_jax.guidance.rewards import total_reward
 from ssd_jax.protocols import GenerationRequest, Sample
 from ssd_jax.utils.errors import InputError
+
+log = logging.getLogger(__name__)
 
 Ranking = str | Callable[[list[str]], Any]
 MAX_CANDIDATES = 1000  # MBR compares every pair
@@ -52,18 +55,35 @@ def check_ranking(
 
 
 def best_candidate(request: GenerationRequest, candidates: Sequence[Sample]) -> int:
-    """Returns the index of the candidate that the request's ranking puts first."""
+    """Returns the index of the best candidate that no reward rules out, whatever ranks them."""
     if len(candidates) == 1:
         return 0
+    texts = [each.whole for each in candidates]
+    rewards = total_reward(request.rewards, texts) if request.rewards else np.zeros(len(texts))
+    scores = rewards if request.rank_by == "reward" else _scores(request, candidates)
+    best = max(range(len(texts)), key=lambda n: (rewards[n] > -np.inf, scores[n]))
+    if -np.inf in (rewards[best], scores[best]):
+        warn_of_ruled_out(texts[best])
+    return best
+
+
+def warn_of_ruled_out(text: str) -> None:
+    log.warning(
+        f"Every candidate was ruled out by a score of -inf, and so is this sample: {text!r:.200}. "
+        "Raise particles or best_of, or leave it out."
+    )
+
+
+def _scores(
+    request: GenerationRequest, candidates: Sequence[Sample]
+) -> Float[np.ndarray, " candidates"]:
     if request.rank_by == "mbr":
         # Like a prompt, the words round a gap are the same in all the candidates.
-        return int(agreement([" ".join(x.gaps) if x.gaps else x.text for x in candidates]).argmax())
+        return agreement([" ".join(x.gaps) if x.gaps else x.text for x in candidates])
     texts = [each.whole for each in candidates]
-    if request.rank_by == "reward":
-        return int(total_reward(request.rewards, texts).argmax())
     scorers: list[Any] = [x.text_scorer.score_texts for x in request.guides if x.text_scorer]
     scorers = [request.rank_by] if callable(request.rank_by) else scorers
     scores = np.sum([np.asarray(score(texts), float) for score in scorers], axis=0)
     if scores.shape != (len(texts),) or np.isnan(scores).any():
         raise InputError(f"rank_by must give a number for each of its {len(texts)} texts.")
-    return int(scores.argmax())
+    return scores

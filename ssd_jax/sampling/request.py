@@ -15,6 +15,7 @@ from ssd_jax.config.rules import (
 from ssd_jax.config.sections import SAMPLE_SETTINGS, SEED, Config, SampleConfig
 from ssd_jax.data.target_files import as_targets
 from ssd_jax.data.targets import check_controls
+from ssd_jax.data.text_files import check_length
 from ssd_jax.guidance.guide import Guide, spec_of
 from ssd_jax.guidance.lexical import LexicalConstraints
 from ssd_jax.guidance.rewards import Reward, as_reward
@@ -93,9 +94,11 @@ def check_request(
     settings = family.resolve_settings(settings, chosen, specs)
     check_settings(family, model.config, settings)
     texts = [prompts] if isinstance(prompts, str) else prompts
+    texts = [check_value("Each prompt", text, str) for text in texts]
+    check_length("The list of prompts", max(map(len, texts), default=0))
     best_of = check_value("best_of", best_of, int, between(1, MAX_CANDIDATES))
     request = GenerationRequest(
-        prompts=[check_value("Each prompt", text, str) for text in texts],
+        prompts=texts,
         settings=settings,
         chosen=frozenset(chosen),
         guides=specs,
@@ -111,6 +114,10 @@ def check_request(
         rewards=[as_reward(each) for each in rewards],
     )
     request = family.check_request(model, request)
+    if best_of > 1 and _is_deterministic(model, request):
+        raise InputError(
+            "best_of's candidates would all be the same, since this decoding is greedy."
+        )
     request = _with_particles(model, request, particles, resample_every)
     request = _with_attempts(model, request, attempts)
 

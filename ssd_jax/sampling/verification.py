@@ -143,7 +143,7 @@ class _Writer:
         chosen, counts = prediction.choose().tokens, is_writing.astype(jnp.int32)
 
         tokens = chosen[:, 0]
-        is_last = (tokens == self.limits.stop_token) | (written + 1 >= self.rows.pause_at)
+        is_last = jnp.isin(tokens, self.limits.stop_tokens) | (written + 1 >= self.rows.pause_at)
         return texts._replace(
             tokens=texts.tokens.at[jnp.arange(len(tokens)), texts.lengths].set(tokens),
             lengths=texts.lengths + counts,
@@ -156,7 +156,8 @@ class _Writer:
 
     def _context(self, texts: _Texts) -> Context:
         capacity = self.rows.context.tokens.shape[1]
-        return Context(spans(texts.tokens, texts.starts, capacity), texts.lengths - texts.starts)
+        tokens = self.limits.window(texts.tokens, texts.starts, capacity)
+        return Context(tokens, texts.lengths - texts.starts)
 
     def _can_write(self, texts: _Texts) -> Bool[Array, " batch"]:
         return ~texts.ended & (texts.lengths - texts.starts < self.sampler.window)

@@ -62,4 +62,5 @@ def read_authors(source: Source) -> StoredModel:
         "time_bias": time["bias"],
     }
     config = Config(data=DataConfig(pack=True), model=model, diffusion=_DIFFUSION, sample=_SAMPLE)
-    return StoredModel(config, base.tokenizer, weights, source.card())
+    tokenizer = base.tokenizer.with_conventions(start="document")  # its rows were of packed text
+    return StoredModel(config, tokenizer, weights, source.card())

@@ -11,7 +11,7 @@ from jaxtyping import Float
 
 from ssd_jax.config.rules import updated
 from ssd_jax.config.sections import ModelConfig
-from ssd_jax.data.hub_tokenizers import from_hub
+from ssd_jax.data.hub_tokenizers import from_hub, lower_casing
 from ssd_jax.data.tokenizer import Tokenizer
 from ssd_jax.nn.text_models import CausalLM, MaskedLM, SentenceEncoder, SequenceClassifier
 from ssd_jax.nn.weights import Weights, weights_of, with_weights
@@ -30,6 +30,7 @@ _ASSUMED = {
     "quantization_config": None,
 }
 
+_SENTENCE_BERT = "sentence_bert_config.json"
 _POOLINGS = {"mean": "mean", "mean_tokens": "mean", "cls": "cls", "cls_token": "cls"}
 
 
@@ -80,13 +81,38 @@ def read_pretrained(source: Source, task: Task, dtype: str = "float32") -> Pretr
     template = nnx.eval_shape(build)
     tensors = source.tensors()
     weights = _convert(source, tensors, theirs, task, weights_of(template))
-    tokenizer = from_hub(source.name)
-    if tokenizer.vocab_size > theirs.vocab_size:
+    tokenizer = read_tokenizer(source, task)
+    return Pretrained(config, template, weights, tokenizer, head, _second_type(tensors, config))
+
+
+def read_tokenizer(source: Source, task: Task) -> Tokenizer:
+    """The model's tokenizer, with the conventions that its files state."""
+    size, ends = _their_config(source, task).vocab_size, []
+    for file in ("config.json", "generation_config.json") if task == "causal LM" else ():
+        named = _optional(source, file).get("eos_token_id")
+        ends += named if isinstance(named, list) else [named]
+    tokenizer = from_hub(source.name, ends, size)
+    if tokenizer.vocab_size > size:
         raise InputError(
             f"The tokenizer of {source} has {tokenizer.vocab_size} tokens, "
-            f"and its weights have only {theirs.vocab_size}."
+            f"and its weights have only {size}."
         )
-    return Pretrained(config, template, weights, tokenizer, head, _second_type(tensors, config))
+    is_uncased = task == "sentence encoder" and _optional(source, _SENTENCE_BERT).get(
+        "do_lower_case"
+    )
+    return lower_casing(tokenizer) if is_uncased else tokenizer
+
+
+def longest_input(source: Source, task: Task, positions: int) -> int:
+    """The most tokens that an encoder is meant to read, which may be fewer than its positions."""
+    stated = task == "sentence encoder" and _optional(source, _SENTENCE_BERT).get("max_seq_length")
+    stated = stated or _optional(source, "tokenizer_config.json").get("model_max_length")
+    return int(min(stated or positions, positions))
+
+
+def _optional(source: Source, file: str) -> dict[str, Any]:
+    """The settings in a JSON file that a model may lack."""
+    return source.json(file) if source.find(file) else {}
 
 
 def _head(theirs: Any) -> Head:

@@ -22,7 +22,7 @@ _WORDS_SHOWN = 8
 class SequenceCodec:
     """A prompt's words are pinned at the start. With targets, each has an empty prompt."""
 
-    stop_token: int | None = None
+    stop_tokens: tuple[int, ...] = ()
     next_document: list[int] | None = None
 
     def __init__(self, model: Model, request: GenerationRequest) -> None:
@@ -85,7 +85,7 @@ class SequenceCodec:
 class SequenceResponseCodec:
     """For a model of pairs. As in training, a prompt that doesn't fit keeps half of the window."""
 
-    stop_token: int | None = None
+    stop_tokens: tuple[int, ...] = ()
     next_document: list[int] | None = None
 
     def __init__(self, model: Model, request: GenerationRequest) -> None:
