@@ -4,6 +4,8 @@
 #
 #   launch/tpu.sh --name TPU --zone ZONE [OPTION...] WORKDIR --config CONFIG [OVERRIDE...]
 #
+#   --data FOLDER      on the hosts, for downloads and tokens, such as an attached disk (default:
+#                      the home folder, on a boot disk of 100 GiB)
 #   --project ID       (default: gcloud's own)
 #   --repository URL   of ssd_jax's git repository, to install it afresh in ~/ssd_jax_venv
 #   --python PATH      on the hosts, 3.11 or later, to make that environment. TPU VMs have only
@@ -15,9 +17,14 @@ set -euo pipefail
 # shellcheck source=launch/common.sh
 source "$(dirname "$0")/common.sh"
 
-name='' zone='' project='' repository='' python=''
-read_options "name zone project repository python" "$@"
+name='' zone='' project='' repository='' python='' data=''
+read_options "name zone project repository python data" "$@"
 [[ -n $name && -n $zone ]] || fail "Give --name and --zone."
+[[ $data != *://* ]] || fail "--data must be on a disk, since the tokens are memory-mapped."
+given=" ${trainer[*]} "
+if [[ -z $data && $given =~ [\ =/]ssdlm_paper(\.py)?\  && ! $given =~ --config\.data\.(path|tfds|cache)[\ =] ]]; then
+    fail "OpenWebText takes over 100 GB, more than a boot disk has. Give --data a folder on a larger disk."
+fi
 
 on_every_host() {
     quoted gcloud compute tpus tpu-vm ssh "$name" "--zone=$zone" ${project:+"--project=$project"} \
@@ -39,5 +46,14 @@ if [[ -n $repository ]]; then
     script="$(on_every_host "$install")"$'\n'
 fi
 start="nohup ssd_jax_venv/bin/python $(quoted "${trainer[@]}") --distributed"
-script+=$(on_every_host "test -x ssd_jax_venv/bin/python && { $start >>ssd_jax.log 2>&1 </dev/null & }")
+ready="test -x ssd_jax_venv/bin/python"
+if [[ -n $data ]]; then
+    ready+=" && mkdir -p -- $(quoted "$data") && data=\$(cd -- $(quoted "$data") && pwd)"
+    # The Hub's token stays where `hf auth login` put it.
+    # shellcheck disable=SC2016  # the hosts expand these
+    ready+=' && export HF_TOKEN_PATH="${HF_TOKEN_PATH:-${HF_HOME:-$HOME/.cache/huggingface}/token}"'
+    # shellcheck disable=SC2016
+    ready+=' XDG_CACHE_HOME="$data" HF_HOME="$data/huggingface" TFDS_DATA_DIR="$data/tensorflow_datasets"'
+fi
+script+=$(on_every_host "$ready && { $start >>ssd_jax.log 2>&1 </dev/null & }")
 carry_out "$script"

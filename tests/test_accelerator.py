@@ -150,7 +150,7 @@ PAGE_FAULTS = """
 import resource, jax, numpy as np
 from ssd_jax import parallel
 
-parallel.run_on_calling_thread()
+parallel.tune_for_training()
 step = jax.jit(lambda x: (x[:, None] + x[None]) @ (x[:, None] * x[None, :8]))
 
 def faults():

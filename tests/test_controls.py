@@ -112,6 +112,19 @@ def test_required_words_appear(model, projection):
     assert all(has(word, sample.text) for word in words for sample in samples)
 
 
+def test_there_is_room_for_the_banned_words_that_the_refusal_promises():
+    letters = np.random.default_rng(0).choice(list("abcdefghijklmnopqrstuvwxyz"), (700, 8))
+    words = list(map("".join, letters))
+    with pytest.raises(ssd_jax.InputError, match="500 banned ones of 8 English letters"):
+        build_constraint(LexicalConstraints(ban=words), BPE, SampleConfig(), [""])
+    rule, _ = build_constraint(LexicalConstraints(ban=words[:500]), BPE, SampleConfig(), [""])
+    for number, word in enumerate(words):
+        state = patterns.START
+        for token in BPE.encode(f"The {word.title()}."):
+            state = rule.moves[1, state, rule.kinds[token]]
+        assert (state == patterns.DEAD) == (number < 500)
+
+
 def test_banned_words_never_appear():
     model = random_model(tiny_config(ONE_LAYER))
     settings = {"num_samples": 32, "max_new_tokens": 22, "temperature": 3.0}

@@ -94,9 +94,12 @@ def test_smollm2_instruct_is_as_in_transformers():
     turn = "<|im_start|>user\nHi<|im_end|>\n"
     assert model.encode(turn) == their_tokenizer(INSTRUCT).encode(turn)
     assert model.decode(model.encode("Hi")) == "<|endoftext|>Hi"
-    question = "<|im_start|>user\nWhat is the capital of France?<|im_end|>\n<|im_start|>assistant\n"
-    (answer,) = model.generate(question, temperature=0)
-    assert answer.ended and "Paris" in answer.text
+    messages = [{"role": "user", "content": "Hi"}]
+    chat = their_tokenizer(INSTRUCT).apply_chat_template(
+        messages, tokenize=False, add_generation_prompt=True
+    )
+    (answer,) = model.generate(chat, temperature=0)
+    assert (answer.text, answer.ended) == ("Hello! How can I help you today?", True)  # as theirs
     # transformers' figures after <|im_start|>, after <|endoftext|>, and after nothing.
     found = model.log_prob(["\n", "\n"], ["<|im_start|>def f():", "def f():"])
     (judged,) = Judge(INSTRUCT).read(["def f():"], ["\n"])

@@ -1,6 +1,7 @@
 """The commands that prepare prompts, score samples and sweep settings."""
 
 import json
+import shutil
 import sys
 
 import numpy as np
@@ -12,6 +13,7 @@ from ssd_jax import evaluate, prepare, sample, sweep
 from ssd_jax.config.sections import check_config
 from ssd_jax.data import split
 from ssd_jax.data.sources import read_documents
+from ssd_jax.utils.locks import locked
 
 pytestmark = pytest.mark.usefixtures("shared_shapes")
 CLASSIFIER = REFERENCE / "classifier"
@@ -54,7 +56,7 @@ def test_plain_text_is_scored_and_what_is_lacking_is_explained(tmp_path, tiny_ju
     path = tmp_path / "a|[red].txt"
     path.write_bytes(b"\xef\xbb\xbfa b c\r\n\r\na b d\r\n")
     found, _ = results(path, judge=tiny_judge)
-    assert found == ssd_jax.Evaluator(judge=tiny_judge).score(["a b c", "a b d"])
+    assert found == ssd_jax.Evaluator(judge=tiny_judge).score(["a b c", "", "a b d"])
     printed = capsys.readouterr().out
     for part in (
         r"a\|\[red\].txt",
@@ -114,13 +116,21 @@ def test_a_table_that_lost_its_leading_spaces_is_reported(tmp_path, caplog):
     assert "1 of 1 continuations join their prompt" in caplog.text
 
 
-@pytest.mark.parametrize(
-    "name, content", [("a.txt", "a\n\nb\n \n"), ("a.csv", 'text\n""\n"a\nb"\n\nc')]
-)
-def test_blank_lines_are_counted_aloud(tmp_path, caplog, name, content):
-    (tmp_path / name).write_text(content)
-    assert results(tmp_path / name)[0]["counts"]["samples"] == 2
-    assert "not read as samples: 2." in caplog.text
+def test_an_empty_sample_is_never_dropped(tmp_path):
+    (tmp_path / "a.txt").write_text("a\n \nb\n\n\n")
+    found, human = results(tmp_path / "a.txt", f"--human={tmp_path}/a.txt")
+    assert (found["counts"], human["counts"]) == (
+        {"samples": 3, "empty": 1},
+        {"samples": 2, "empty": 0},
+    )
+    (tmp_path / "a.csv").write_text('text\n""\na\n')
+    with pytest.raises(ssd_jax.InputError, match="has empty samples"):
+        results(tmp_path / "a.csv")
+
+
+def test_a_line_of_the_end_token_parts_samples_of_several_lines(tmp_path):
+    (tmp_path / "a.txt").write_text("a\n\nb\n<|endoftext|>\nc\n")
+    assert results(tmp_path / "a.txt")[0]["counts"] == {"samples": 2, "empty": 0}
 
 
 def test_json_lines_under_another_name_are_neither_written_nor_read_as_text(tmp_path):
@@ -178,6 +188,8 @@ def test_a_sweep_scores_what_sampling_gives_and_resumes(finished_run, tiny_judge
     found = json.loads((folder / "scores.json").read_text())["results"]
     names = [f"{finished_run} steps=2", f"{finished_run} steps=3", str(tiny_judge)]
     assert list(found) == ["human", *names]
+    ran = [(found[name]["decoder"], found[name]["attempts"]) for name in names]
+    assert ran == [("diffusion", 1), ("diffusion", 1), ("next_token", 1)]
     samples = ssd_jax.load(finished_run).generate("A shy", num_samples=5, steps=3, top_p=1)
     expected = ssd_jax.Evaluator(judge=tiny_judge).score(samples, gold=[" fox ran off"] * 5)
     assert found[names[1]]["scores"].pop("seconds")["value"] > 0
@@ -189,6 +201,12 @@ def test_a_sweep_scores_what_sampling_gives_and_resumes(finished_run, tiny_judge
     table = (folder / "table.md").read_text()
     sweep.main(flags)
     assert (folder / "table.md").read_text() == table  # timings too, so nothing ran again
+    assert "| Decoder" in table and "The judge is" in table
+    with locked(folder / "sweep.json"), pytest.raises(ssd_jax.InputError, match="Another process"):
+        sweep.main(flags)
+    shutil.copy(folder / "points/2.jsonl", folder / "points/1.jsonl")
+    with pytest.raises(ssd_jax.InputError, match="1.jsonl is damaged: it is not what this sweep"):
+        sweep.main(flags)
     with pytest.raises(ssd_jax.InputError, match="differs in seed"):
         sweep.main([*flags, "--seed=1"])
     write_rows(prompts, [{"prompt": "A"}])

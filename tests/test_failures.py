@@ -1,6 +1,13 @@
 """Failures of the machine or of a model's files end in a message that names the cause."""
 
 import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+from types import SimpleNamespace
+from unittest import mock
 
 import huggingface_hub
 import pytest
@@ -8,7 +15,7 @@ from helpers import config_flags, forked, run_config
 
 import ssd_jax
 from ssd_jax import convert
-from ssd_jax.cli import common
+from ssd_jax.cli import common, process_flags
 from ssd_jax.storage.source import Source
 
 CAPPED = """
@@ -42,6 +49,72 @@ from ssd_jax.cli import common, {command}
 common.run({command}.main)
 """
     assert "for another 1.00 EiB. " in (told := forked("-c", code).stderr) and setting in told
+
+
+def on_a_small_disk(folder, size, *command):
+    """Mounts a tmpfs at `folder` in a namespace of its own, and runs the command there."""
+    script = f'mount -t tmpfs -o size={size} none "$0" && exec "$@"'
+    unshare = ["unshare", "--map-root-user", "--mount", "sh", "-c", script]
+    return subprocess.run([*unshare, folder, *command], capture_output=True, text=True)
+
+
+def test_a_disk_that_is_really_full(finished_run, tmp_path):
+    if not shutil.which("unshare") or on_a_small_disk(tmp_path, "4k", "true").returncode:
+        pytest.skip("needs user namespaces")
+    flags = [f"--workdir={tmp_path}/run", *config_flags(run_config())]
+    done = on_a_small_disk(tmp_path, "48k", sys.executable, "-m", "ssd_jax.train", *flags)
+    assert done.returncode == 1 and "Traceback" not in done.stderr, done.stderr
+    told = done.stderr.splitlines()[-1]
+    assert "No space left" in told and f"{tmp_path}/run" in told and "memory" not in told
+
+
+def test_a_process_takes_its_place_on_a_system_with_no_user_ids(monkeypatch, tmp_path):
+    monkeypatch.delattr(os, "getuid", raising=False)
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    monkeypatch.setattr(process_flags, "_held", [])
+    process_flags._lock_rank("127.0.0.1:1", 0)
+    with pytest.raises(ssd_jax.InputError, match="has this process's place"):
+        process_flags._lock_rank("127.0.0.1:1", 0)
+
+
+@pytest.mark.parametrize(
+    "kind, message",
+    [("GatedRepoError", "Accept its licence"), ("RepositoryNotFoundError", "or it is private")],
+)
+def test_a_model_that_needs_a_login_says_so(monkeypatch, kind, message):
+    response = SimpleNamespace(headers={}, request=None, status_code=401)
+    error = getattr(huggingface_hub.errors, kind)("401 Client Error.", response=response)
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", mock.Mock(side_effect=error))
+    with pytest.raises(ssd_jax.InputError, match=f"{message}.*hf auth login"):
+        ssd_jax.load("lab/closed")
+
+
+KILLED = """
+import os, pathlib, signal, sys
+from ssd_jax import convert
+replace = pathlib.Path.replace
+
+def replace_or_die(path, target):
+    if path.name in sys.argv[1].split():
+        os.kill(os.getpid(), signal.SIGKILL)
+    return replace(path, target)
+
+pathlib.Path.replace = replace_or_die
+convert.main(sys.argv[2:])
+"""
+
+
+@pytest.mark.parametrize("moment", ["files", ".moving.json.draft", "config.json"])
+def test_a_convert_that_is_killed_can_be_run_again(tmp_path, tiny_judge, moment):
+    if moment != "files":
+        (tmp_path / "model").mkdir()
+    flags = [f"--model={tiny_judge}", f"--output={tmp_path}/model"]
+    assert forked("-c", KILLED, moment, *flags).returncode == -signal.SIGKILL
+    convert.main(flags)
+    assert os.listdir(tmp_path) == ["model"]
+    assert sorted(os.listdir(tmp_path / "model")) == sorted(os.listdir(tiny_judge))
+    with pytest.raises(ssd_jax.InputError, match="exists already"):
+        convert.main(flags)
 
 
 def test_a_bug_is_not_taken_for_a_want_of_memory():

@@ -1,6 +1,8 @@
+import bz2
 import functools
 import gzip
 import http.server
+import lzma
 import re
 import threading
 
@@ -49,11 +51,30 @@ def test_files_as_people_save_them(tmp_path, name, habit):
     assert read(tmp_path / name) == DOCUMENTS
 
 
+COMPRESSORS = {
+    "gz": gzip.compress,
+    "bz2": bz2.compress,
+    "XZ": lzma.compress,
+    "zst": lambda content: pyarrow.compress(content, "zstd", asbytes=True),
+}
+
+
+@pytest.mark.parametrize("ending", COMPRESSORS)
 @pytest.mark.parametrize("name", CLEAN)
-def test_gzipped_files(tmp_path, name):
-    content = gzip.compress(("\ufeff" + CLEAN[name]).replace("\n", "\r\n").encode())
-    (tmp_path / f"{name}.gz").write_bytes(content)
+def test_compressed_files_of_several_streams(tmp_path, name, ending):
+    content = ("\ufeff" + CLEAN[name]).replace("\n", "\r\n").encode()
+    streams = map(COMPRESSORS[ending], [content[:20], content[20:]])
+    (tmp_path / f"{name}.{ending}").write_bytes(b"".join(streams))
     assert read(tmp_path) == DOCUMENTS
+
+
+@pytest.mark.parametrize("ending", COMPRESSORS)
+def test_a_compressed_file_that_is_cut_short_or_is_not_compressed(tmp_path, ending):
+    content = "".join(f"line {n}\n" for n in range(30_000)).encode()
+    for damaged in (COMPRESSORS[ending](content)[:-50], content):
+        (tmp_path / f"a.txt.{ending}").write_bytes(damaged)
+        with pytest.raises(ssd_jax.InputError, match=f"a.txt.{ending} is not a whole"):
+            read(tmp_path)
 
 
 def test_parquet_files(tmp_path, caplog):
@@ -98,8 +119,9 @@ def test_a_continuation_in_a_table_keeps_its_space(tmp_path):
         ("a.xlsx", b"PK", ".xlsx files can't be read"),
         ("a.tar.gz", b"", ".tar files can't be read"),
         ("a.txt", b"fine\n" * 5000 + b"\xe9\n", "line 5001: this is not UTF-8"),
-        ("a.txt.gz", gzip.compress(b"cut short", mtime=0)[:-6], "not a whole gzip file"),
-        ("a.txt.gz", b"never zipped", "not a whole gzip file"),
+        ("a.txt.gz", gzip.compress(b"cut short", mtime=0)[:-6], "not a whole .gz file"),
+        ("a.txt.gz", b"never zipped", "not a whole .gz file"),
+        ("a.parquet.zst", b"", ".parquet.zst files can't be read"),
         ("a.parquet", b"PAR1", "as Parquet"),
     ],
     ids=lambda value: "" if isinstance(value, bytes) else None,

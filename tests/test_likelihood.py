@@ -1,4 +1,5 @@
 import json
+import re
 
 import jax
 import jax.numpy as jnp
@@ -98,8 +99,11 @@ def test_evaluate_reports_own_perplexities_and_names_a_bound(model, diffusion_lm
     model.save(exact := tmp_path / "exact"), diffusion_lm.save(bounded := tmp_path / "bounded")
     flags = ["--model", str(exact), str(bounded), f"--data={tmp_path}/texts.txt"]
     evaluate.main([*flags, f"--output={tmp_path}/scores.json"])
-    assert "variational upper bound" in capsys.readouterr().out
     columns = json.loads((tmp_path / "scores.json").read_text())["results"]
+    is_head = model_of(model).family.name != "autoregressive"
+    names = "the next-token head" if is_head else "next-token prediction", "the variational bound"
+    assert tuple(each["scored_by"] for each in columns.values()) == names
+    assert re.search(r"Scored by *\| {} *\| {}".format(*names), capsys.readouterr().out)
     for folder, name, log_probs in [
         (exact, "own_perplexity", model.log_prob(texts)),
         (bounded, "bits_per_byte_bound", diffusion_lm.log_prob_bound(texts)),
@@ -119,7 +123,11 @@ def test_a_bound_leaves_out_and_counts_texts_that_are_too_long(diffusion_lm):
 
 def test_a_judge_gives_its_own_probabilities(model, tmp_path):
     model.save(tmp_path / "judge")
-    found = ssd_jax.Evaluator(judge=tmp_path / "judge").score(["a b c"])["scores"]["perplexity"]
+    column = ssd_jax.Evaluator(judge=tmp_path / "judge").score(["a b c"])
+    assert ("next-token head" in column["judge"]) == (
+        model_of(model).family.name != "autoregressive"
+    )
+    found = column["scores"]["perplexity"]
     assert found["value"] == pytest.approx(np.exp(-model.log_prob("a b c")[0] / 3), rel=1e-4)
 
 

@@ -387,4 +387,4 @@ def test_a_models_own_perplexity_is_of_responses_given_their_prompts(reversing, 
     with pytest.raises(InputError, match="needs --prompt_column"):
         evaluate.main(flags)
     evaluate.main([*flags, "--prompt_column=q"])
-    assert re.search(r"own perplexity *\| 1\.", capsys.readouterr().out)
+    assert re.search(r"Perplexity, next-token *\| 1\.", capsys.readouterr().out)

@@ -1,23 +1,30 @@
 """Files as other tools write them: each is read whole, or refused by its cause."""
 
+import argparse
 import csv
 import json
+import lzma
 import random
+import re
 import shutil
 
 import pandas
+import pyarrow
 import pytest
 from helpers import CASES, read_rows
 
 from ssd_jax import InputError, evaluate, prepare, sample
+from ssd_jax.cli import prepare_prompts
 from ssd_jax.cli.output import Output
-from ssd_jax.config.sections import DataConfig
+from ssd_jax.config.sections import DataConfig, check_config
 from ssd_jax.data import labels
 from ssd_jax.data.files import Reading, read_records
+from ssd_jax.data.preparation import tokenize
 from ssd_jax.data.prompts import read_prompts
 from ssd_jax.data.sources import read_documents
 from ssd_jax.evaluation import report
 from ssd_jax.evaluation.entries import read_entries
+from ssd_jax.storage.run import RunDirectory
 from ssd_jax.utils.text import printable
 
 pytestmark = pytest.mark.usefixtures("shared_shapes")
@@ -42,7 +49,14 @@ def written(path, content):
     [
         ("array.json", ["The kettle boiled.", "The tea went cold."]),
         ("lists.json", ["The bus was late. We walked.", "It snowed. School closed."]),
-        ("double_bar.txt", ["Aromi serves Italian food .", "Zizzi is by the river ."]),
+        ("double_bar.txt", (CASES / "double_bar.txt").read_text().splitlines()),
+        (
+            "stories.txt",
+            [
+                "A fox found a red boot.\nShe wore it all day.",
+                "A duck lost his hat.\nThe wind brought it back.\nHe was glad.",
+            ],
+        ),
         (
             "quotes_unquoted.tsv",
             ['"Not today," the clerk answered.', 'The pipe is 3" wide.', "Prices rose again."],
@@ -101,15 +115,52 @@ def test_quotes_that_may_merge_rows_need_the_setting():
     assert [len(read(path, quoting=quoting)) for quoting in ("none", "csv")] == [4, 2]
 
 
-@pytest.mark.parametrize("middle", ['2\tHe wrote "" here', "short"])
-def test_rows_that_may_have_merged_get_a_warning(tmp_path, caplog, middle):
-    read(written(tmp_path / "a.tsv", f'id\ttext\n1\t"Go\n{middle}\n3\tshe said"\n4\tok'))
-    assert "line 2" in caplog.text and "data.quoting" in caplog.text
+@pytest.mark.parametrize(
+    "rows",
+    [
+        '1\t"Go\n2\tHe wrote "" here\n3\tshe said"\n4\tok',
+        '1\t"Go\nshort\n3\tshe said"\n4\tok',
+        '1\t"Go."\n',
+        '1\t"Go, then."\n',
+    ],
+)
+def test_quotes_that_may_be_text_need_the_setting(tmp_path, rows):
+    with pytest.raises(InputError, match="line 2 opens a double quote .* data.quoting"):
+        read(written(tmp_path / "a.tsv", "id\ttext\n" + rows))
 
 
-def test_quotes_that_may_be_text_get_a_warning(tmp_path, caplog):
-    assert read(written(tmp_path / "a.tsv", 'id\ttext\n1\t"Go."\n')) == ["Go."]
-    assert "line 2" in caplog.text and "data.quoting" in caplog.text
+def test_attributes_are_read_only_when_asked_for(tmp_path):
+    question = written(tmp_path / "a.txt", line := "Question: is it A || B?")
+    assert read(question) == [each.text for each in read_prompts(question)] == [line]
+    path = CASES / "double_bar.txt"
+    texts = ["Aromi serves Italian food .", "Zizzi is by the river ."]
+    prompts = ["name[Aromi], food[Italian]", "name[Zizzi], area[riverside]"]
+    assert read(path, format="attributes") == texts
+    assert read(path, prompt_column="mr") == list(zip(prompts, texts, strict=True))
+    assert [each.text for each in read_prompts(path, column="mr")] == prompts
+    with pytest.raises(InputError, match="line 1 isn't of the form"):
+        read(CASES / "stories.txt", format="attributes")
+
+
+@pytest.mark.parametrize(
+    "unit, documents",
+    [
+        ("line", ["a\n\nb <|endoftext|> c", "  d"]),
+        ("file", ["a\n\nb <|endoftext|> c", "  d"]),
+        ("paragraph", ["a", "b <|endoftext|> c", "  d"]),
+    ],
+)
+def test_a_line_of_an_end_marker_parts_documents(tmp_path, unit, documents):
+    lines = ["<|endoftext|>", "a", "", "b <|endoftext|> c", " <|endoftext|> ", "", "<|endoftext|>"]
+    (tmp_path / "a.txt").write_bytes("\r\n".join([*lines, "", "  d"]).encode())
+    assert read(tmp_path, text_unit=unit) == documents
+
+
+def test_a_shard_in_zstandard_or_xz(tmp_path):
+    content = pyarrow.input_stream(CASES / "shard.jsonl.zst").read()
+    (tmp_path / "shard.jsonl.xz").write_bytes(lzma.compress(content))
+    texts = [json.loads(line)["text"] for line in content.splitlines()]
+    assert read(CASES / "shard.jsonl.zst") == read(tmp_path) == texts and len(texts) == 2
 
 
 @pytest.mark.parametrize(
@@ -128,7 +179,7 @@ def test_another_format_in_a_txt_is_read_only_as_the_user_says(tmp_path, content
     for command in (prepared, lambda path: sample.main([f"--prompts={path}"])):
         with pytest.raises(InputError, match=f"looks like .* data.format .* to {ending}.* to text"):
             command(path)
-    assert read(path, format="text") == [line.strip() for line in content.splitlines()]
+    assert read(path, format="text") == [re.sub("^ (?! )", "", x) for x in content.splitlines()]
     assert read(path, format=ending) == read(written(tmp_path / f"a.{ending}", content))
     evaluate.main([f"--samples={path}", "--judge=none", f"--format={ending}"])
 
@@ -140,12 +191,13 @@ def test_another_format_in_a_txt_is_read_only_as_the_user_says(tmp_path, content
         "\tindented\n\tlines\n",
         '"Go," he said.\n[1] A note.\n',
         "a||b",
+        "der hund\tthe dog\ndie tür\tthe door",
         "However,\nMeanwhile,\nYesterday,",
         "床前明月光,疑是地上霜\n举头望明月,低头思故乡",
     ],
 )
 def test_prose_is_not_taken_for_another_format(tmp_path, content):
-    assert read(written(tmp_path / "a.txt", content)) == [x.strip() for x in content.splitlines()]
+    assert read(written(tmp_path / "a.txt", content)) == content.splitlines()
 
 
 def test_a_setting_that_acts_on_no_file_is_refused():
@@ -156,7 +208,7 @@ def test_a_setting_that_acts_on_no_file_is_refused():
 
 
 def test_a_table_written_by_csv_or_pandas_reads_back_whole(tmp_path):
-    rng, ambiguous = random.Random(0), 0
+    rng = random.Random(0)
     pieces = [
         "a",
         "b c",
@@ -191,28 +243,22 @@ def test_a_table_written_by_csv_or_pandas_reads_back_whole(tmp_path):
         try:
             records = list(read_records(path, header[:1]))
         except InputError as error:
-            assert "would also do as a row" in str(error)
-            records, ambiguous = (
-                read_records(path, header[:1], Reading(quoting="csv")),
-                ambiguous + 1,
-            )
+            assert "may be text, or may enclose a cell" in str(error) and delimiter == "\t"
+            records = read_records(path, header[:1], Reading(quoting="csv"))
         assert [[x.text, *x.other_fields.values()] for x in records] == rows
-    assert ambiguous <= 1
 
 
-def test_a_tsv_with_no_quoting_is_never_misread_in_silence(tmp_path, caplog):
-    rng, path, whole = random.Random(0), tmp_path / "a.tsv", 0
+def test_a_tsv_with_no_quoting_is_never_misread_in_silence(tmp_path):
+    rng, path = random.Random(0), tmp_path / "a.tsv"
     for _ in range(300):
         words = ['"Go', 'on"', '3"', "a", "b", "c"]
         texts = [" ".join(rng.choices(words, k=rng.randint(1, 4))) for _ in range(4)]
         path.write_text("id\ttext\n" + "".join(f"1\t{text}\n" for text in texts))
-        caplog.clear()
         try:
-            whole += (is_whole := read(path) == texts)
-            assert is_whole or "data.quoting" in caplog.text
+            assert read(path) == texts
         except InputError as error:
-            assert "data.quoting" in str(error)
-    assert whole > 280
+            assert "data.quoting" in str(error) and any(x[0] == '"' for x in texts)
+            assert read(path, quoting="none") == texts
 
 
 @pytest.mark.parametrize(
@@ -257,6 +303,36 @@ def test_a_corpus_of_unknown_words_gets_a_warning_each_time(tmp_path, caplog):
     caplog.clear()
     prepared(path, "--config.tokenizer.min_count=1", config="e2e_diffusion_lm")
     assert "unknown" not in caplog.text
+
+
+def test_prompts_that_do_not_fit_the_disk_leave_nothing_in_the_way(tmp_path):
+    resource, output = pytest.importorskip("resource"), tmp_path / "out" / "prompts.jsonl"
+    data = written(tmp_path / "a.txt", "".join(f"The pub is number {n}.\n" for n in range(300)))
+    command = ["prompts", "--model=demo", f"--data={data}", "--prompt_tokens=2"]
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (4096, limits[1]))
+    try:
+        with pytest.raises(InputError, match="Can't write .*prompts.jsonl"):
+            prepare.main([*command, f"--output={output}"])
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert not list(output.parent.iterdir())
+    prepare.main([*command, f"--output={output}"])
+    assert len(read_rows(output)) == 300
+
+
+def test_a_runs_own_prompts_come_from_what_it_held_out(tmp_path):
+    """Each line has a copy with other spaces, which the split must treat as training did."""
+    lines = [f"The pub is{gap}number {n}." for n in range(60) for gap in (" ", "  ")]
+    path = written(tmp_path / "a.txt", "\n".join(lines))
+    config = check_config({"data": {"path": str(path), "validation_fraction": 0.2}})
+    cache = tokenize(config)
+    (run := tmp_path / "run").mkdir()
+    RunDirectory(run).write_record(config, cache.contents.fingerprint)
+    args = argparse.Namespace(model=str(run), data=None, format=None, quoting=None)
+    held_out = prepare_prompts._documents(args, cache.tokenizer)
+    trained_on = cache.tokenizer.decode(cache.training().tokens)
+    assert set(held_out) == {line for line in lines if line not in trained_on} and held_out
 
 
 def test_a_name_that_begins_with_a_tilde(tmp_path, monkeypatch):

@@ -218,3 +218,17 @@ def test_a_text_that_rambles_is_told_from_its_peers():
     texts.append("Cotto is a pub would leave it to mist and region of food was to find the by.")
     written = [Continuation(0, 0, demo.tokenizer.encode(text), ended=True) for text in texts]
     assert rambles(pipeline, written).tolist() == [False, False, True]
+
+
+@pytest.mark.parametrize("search", [{}, {"best_of": 8, "rank_by": "mbr", "particles": 2}], ids=str)
+def test_the_only_allowed_text_wins_however_unlikely_it_is(search):
+    demo, allowed = ssd_jax.load("demo"), []
+
+    def only_the_least_likely(texts):
+        allowed.append(texts[demo.log_prob(texts).argmin()])
+        return [0 if text == allowed[0] else -np.inf for text in texts]
+
+    wild = {"temperature": 2.0, "min_p": 0.0, "next_token": True, "max_new_tokens": 16}
+    search = search | {"resample_every": 16}  # so that each text is scored once, when it is whole
+    (kept,) = demo.generate(rewards=[only_the_least_likely], **search, **wild)
+    assert kept.text == allowed[0]

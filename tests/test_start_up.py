@@ -34,8 +34,41 @@ def test_a_second_process_reuses_the_compiled_sampler_once_a_damaged_one_is_repl
 
 
 def test_the_users_own_cache_comes_first(tiny_judge, tmp_path):
-    sample(tiny_judge, str(tmp_path), JAX_COMPILATION_CACHE_DIR=str(tmp_path / "mine"))
+    own = {"JAX_COMPILATION_CACHE_DIR": str(tmp_path / "mine")}
+    sample(tiny_judge, str(tmp_path), JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS="0", **own)
     assert [path.name for path in tmp_path.iterdir()] == ["mine"]
+    for program in (programs := list(tmp_path.glob("mine/*-cache"))):
+        program.write_bytes(b"unreadable")
+    assert forked("-c", SAMPLE.format(model=str(tiny_judge)), **own).returncode == 0
+    assert {program.read_bytes() for program in programs} == {b"unreadable"}
+
+
+TUNING = """
+import ctypes, platform, jax, ssd_jax
+from unittest import mock
+from helpers import config_flags, run_config
+from ssd_jax import train
+platform.libc_ver, libc = lambda: ("glibc", ""), mock.Mock()
+ssd_jax.parallel.cpu_memory.ctypes = mock.Mock(CDLL=lambda _: libc)
+config = run_config(train={{"eval_samples": 0}})
+{call}
+print(libc.mallopt.called, not jax.config.values["jax_cpu_enable_async_dispatch"])
+"""
+COMMAND = "train.main([*config_flags(config), '--workdir=run'])"
+
+
+@pytest.mark.parametrize(
+    "call, settings, is_tuned",
+    [
+        ("ssd_jax.fit(config, 'run')", {}, False),
+        (COMMAND, {}, True),
+        (COMMAND, {"MALLOC_TRIM_THRESHOLD_": "65536"}, False),
+    ],
+    ids=["fit", "command", "tuned already"],
+)
+def test_only_a_command_tunes_its_process(finished_run, tmp_path, call, settings, is_tuned):
+    done = forked("-c", TUNING.format(call=call), cwd=tmp_path, JAX_NUM_CPU_DEVICES="1", **settings)
+    assert done.stdout.split() == [str(is_tuned)] * 2, done.stderr
 
 
 def test_a_cache_that_cannot_be_written_only_costs_time(tiny_judge, tmp_path):

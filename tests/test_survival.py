@@ -18,6 +18,7 @@ from tensorboardX.record_writer import RecordWriter
 import ssd_jax
 from ssd_jax.config.sections import check_config
 from ssd_jax.storage import checkpoints, lease
+from ssd_jax.storage.merits import Scores, best_steps, merit_of
 from ssd_jax.storage.run import RunDirectory
 from ssd_jax.training import loop
 from ssd_jax.training.metrics import Reporter
@@ -160,10 +161,51 @@ def test_a_run_with_no_sound_checkpoint_is_left_as_it_is(run):
     assert files_of(run) == before
 
 
-def test_a_checkpoint_that_was_never_committed_does_not_count(run):
-    """In a bucket it has its final name from the start."""
-    (run / "checkpoints/12/commit_success.txt").unlink()
-    assert steps(run) == [4, 8]
+@pytest.mark.parametrize("lacking", [[12], [4, 8, 12]])
+def test_a_partial_copy_of_a_run_is_refused_and_left_as_it_is(run, lacking):
+    for step in lacking:
+        (run / f"checkpoints/{step}/commit_success.txt").unlink()
+    before = files_of(run)
+    for use in (ssd_jax.load, lambda run: ssd_jax.fit(run_config(), run)):
+        with pytest.raises(ssd_jax.InputError, match="commit_success.txt is missing from .*12"):
+            use(run)
+    assert files_of(run) == before
+
+
+def test_an_earlier_checkpoint_that_is_incomplete_is_not_pruned(run):
+    (run / "checkpoints/4/commit_success.txt").unlink()
+    before = files_of(run / "checkpoints/4")
+    ssd_jax.fit(run_config(train={"steps": 14, "keep_checkpoints": 1, "eval_samples": 0}), run)
+    assert 8 not in steps(run) and files_of(run / "checkpoints/4") == before
+
+
+def test_a_checkpoint_whose_tokenizer_has_changed_is_refused(run):
+    metadata = run / "checkpoints/12/_CHECKPOINT_METADATA"
+    metadata.write_text(metadata.read_text().replace("fox", "cow"))
+    with pytest.raises(ssd_jax.InputError, match="12 is damaged: its tokenizer is not the one"):
+        ssd_jax.load(run)
+
+
+def test_a_score_on_other_rows_does_not_displace_the_best_checkpoint(run, monkeypatch, caplog):
+    monkeypatch.setattr(loop.Trainer, "_scores", lambda _, __, step: {"held_out/loss": step / 100})
+    changes = {"steps": 15, "checkpoint_every": 1, "keep_checkpoints": 1, "eval_samples": 0}
+    ssd_jax.fit(run_config(train=changes | {"eval_rows": 1}), run)
+    assert steps(run) == [12, 13, 15]
+    assert RunDirectory(run).checkpoint("best").path.name == "13" and "kept too: 12" in caplog.text
+
+
+def test_only_like_scores_are_compared():
+    def best(*saved):
+        configs = [check_config(run_config(**each[0])) for each in saved]
+        scores = (Scores(*each[1:]) for each in saved)
+        return best_steps(dict(enumerate(map(merit_of, configs, scores))))
+
+    few, many = {"train": {"eval_rows": 50}}, {"train": {"eval_rows": 90}}
+    assert best((few, 1.0, None, 50), (many, 2.0, None, 60)) == [1, 0]
+    assert best((few, 1.0, None, None), (many, 2.0, None, 30)) == [0]  # both scored all 30 rows
+    bleu = {"train": {"best_by": "bleu"}, "data": {"path": "a.csv", "prompt_column": "mr"}}
+    greedy = bleu | {"sample": {"temperature": 0.0}}
+    assert best((bleu, 1, 9.0, 9), (bleu, 1, 8.0, 9), (greedy, 1, 20.0, 9)) == [2, 0]
 
 
 class Bucket(MemoryFileSystem):
@@ -194,6 +236,10 @@ def test_a_runs_own_files_in_a_mock_bucket(monkeypatch):
     assert (record.config, record.data_fingerprint) == (config, "text")
     assert run.metrics.read_text() == "a\nb\n"
     assert run.checkpoints.steps() == [4] and str(run.checkpoints.folder).startswith("gs://mock")
+    run.checkpoints.check_none_is_hidden()  # a save that was cut off has its final name there
+    (run.checkpoints.folder / "12/weights/half").write_text("x")
+    with pytest.raises(ssd_jax.InputError, match="missing from 8, 12"):
+        run.checkpoints.check_none_is_hidden()
 
 
 class TestLease:

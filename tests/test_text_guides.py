@@ -12,7 +12,7 @@ from safetensors.numpy import load_file, save_file
 from scipy import special
 
 import ssd_jax
-from ssd_jax import sample
+from ssd_jax import convert, sample
 from ssd_jax.guidance.guide import Draft, spec_of
 
 TEXTS = ["The food was late.", "Superb!", "a b c"]
@@ -110,6 +110,14 @@ def test_an_embedder_follows_its_sentence_bert_config(embedder_folder):
     start = tokenizer_of(plain).decode(tokenizer_of(plain).encode(text.lower())[:4])
     found = ssd_jax.Embedder(embedder_folder).embed([text])
     np.testing.assert_allclose(found, plain.embed([start]), atol=1e-6)
+
+
+def test_a_converted_embedder_gives_the_same_vectors(embedder_folder, tmp_path):
+    (embedder_folder / "sentence_bert_config.json").write_text('{"max_seq_length": 4}')
+    (embedder_folder / "p/config.json").write_text('{"pooling_mode_cls_token": true}')
+    convert.main([f"--model={embedder_folder}", f"--output={tmp_path}/new"])
+    before, after = (ssd_jax.Embedder(x).embed(TEXTS) for x in (embedder_folder, tmp_path / "new"))
+    np.testing.assert_array_equal(before, after)
 
 
 @pytest.mark.parametrize(

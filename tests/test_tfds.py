@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 import tensorflow_datasets as tfds
 from helpers import column, run_config
+from pyarrow import parquet
 
 import ssd_jax
 from ssd_jax.config.sections import DataConfig
@@ -62,6 +63,34 @@ def test_pairs_and_a_held_out_split(folder):
     config = DataConfig(tfds=folder, prompt_column="about.title", validation_split="test")
     assert list(Corpus(config))[3] == ("No. 3", CORPUS[3])
     assert read_held_out(config) == [("No. 0", "Café")]
+
+
+def test_a_name_is_built_as_parquet_where_array_record_is_lacking(folder, tmp_path, monkeypatch):
+    monkeypatch.setattr(tfds.core.constants, "DATA_DIR", str(tmp_path))
+    monkeypatch.setitem(sys.modules, "array_record", None)  # as on macOS
+    assert read("ssd_jax_stories", split="train[5:8]+test") == [*CORPUS[5:8], "Café"]
+    assert list(tmp_path.glob("ssd_jax_stories/1.0.0/*.parquet-*"))
+    assert read("ssd_jax_stories", split="train[90%:]") == CORPUS[180:]
+    assert read("ssd_jax_stories") == CORPUS
+    with pytest.raises(ssd_jax.InputError, match="stored as array_record, .*built again"):
+        read(folder)
+    (shard,) = tmp_path.glob("ssd_jax_stories/1.0.0/*train.parquet-*")
+    parquet.write_table(parquet.read_table(shard)[:100], shard)
+    with pytest.raises(ssd_jax.InputError, match="has 100 of its 200 examples"):
+        read("ssd_jax_stories")
+
+
+def test_a_held_out_split_may_not_overlap_the_training_split(folder):
+    apart = DataConfig(tfds=folder, split="train[:90%]", validation_split="train[90%:]")
+    assert read_held_out(apart) == CORPUS[180:]
+    for split in ("train", "train[:181]", "test+train[199:]"):
+        with pytest.raises(ssd_jax.InputError, match="overlaps data.split"):
+            read_held_out(DataConfig(tfds=folder, split=split, validation_split="train[90%:]"))
+
+
+def test_a_prompt_of_several_features_and_a_number_as_its_answer(folder):
+    pairs = read(folder, prompt_column="about.title,text", column="number")
+    assert pairs[3] == (f"No. 3\n\n{CORPUS[3]}", "3")
 
 
 def test_a_rebuilt_dataset_has_another_stamp(folder):

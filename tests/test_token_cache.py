@@ -1,16 +1,17 @@
 import json
 import os
 import shutil
+import unicodedata
 
 import numpy as np
 import pytest
-from helpers import REFERENCE, TESTS, column, config_flags, files_of, run_config
+from helpers import REFERENCE, TESTS, column, config_flags, files_of, run_config, write_wordpiece
 
 import ssd_jax
 from ssd_jax import prepare
-from ssd_jax.config.sections import check_config
+from ssd_jax.config.sections import TokenizerConfig, check_config
 from ssd_jax.data import cache as cache_module
-from ssd_jax.data import preparation, split
+from ssd_jax.data import preparation, split, tokenizer_training
 from ssd_jax.data.cache import TokenCache
 from ssd_jax.data.tokenizer import Tokenizer
 from ssd_jax.data.toy import toy_corpus
@@ -153,6 +154,129 @@ def test_a_cache_that_is_cut_short_says_so(text, tmp_path, name):
     path.write_bytes(path.read_bytes()[:-4])
     with pytest.raises(ssd_jax.InputError, match="is damaged.*--overwrite"):
         tokenize(text, tmp_path / "tokens")
+
+
+def test_any_changed_byte_is_refused_in_the_users_cache_and_mended_in_ours(text, tmp_path):
+    named, own = tokenize(text, tmp_path / "tokens").folder, tokenize(text).folder
+    for path, content in files_of(named).items():
+        if path.name != ".lock":
+            at = content.find(b'bound": "') + 20 if path.name == "cache.json" else len(content) // 2
+            changed = content[:at] + bytes([content[at] ^ 1]) + content[at + 1 :]
+            for folder in (named, own):
+                (folder / path.name).write_bytes(changed)
+            with pytest.raises(ssd_jax.InputError, match="is damaged.*--overwrite"):
+                tokenize(text, named)
+            path.write_bytes(content)
+            assert arrays(tokenize(text).folder) == arrays(named)
+
+
+def test_an_older_cache_with_an_id_outside_the_vocabulary_is_refused(tmp_path):
+    folder = shutil.copytree(TESTS / "stored/v2/tokens", tmp_path / "tokens")
+    np.memmap(folder / "train.tokens", np.uint8)[5] = 200
+    with pytest.raises(ssd_jax.InputError, match="train.tokens has changed"):
+        tokenize(cache=folder)
+
+
+@pytest.mark.parametrize("named", [False, True])
+def test_later_text_that_changed_after_an_interruption_trains_the_tokenizer(
+    text, tmp_path, monkeypatch, named
+):
+    folder, append = tmp_path / "tokens" if named else "", TokenCache.append
+
+    def stop_at_the_second_piece(self, *arguments):
+        if self.document_count:
+            raise KeyboardInterrupt
+        append(self, *arguments)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(TokenCache, "append", stop_at_the_second_piece)
+        tokenize(text, folder)
+    text.write_text("\n".join([*CORPUS[:100], *(f"Zebras ate {n} figs." for n in range(100))]))
+    assert arrays(tokenize(text, folder).folder) == arrays(tokenize(text, tmp_path / "new").folder)
+
+
+@pytest.mark.parametrize("named", [False, True])
+@pytest.mark.parametrize("version", ["v1", "v2"])
+def test_an_older_cache_serves_its_own_runs_and_no_new_one(tmp_path, monkeypatch, version, named):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    stored = TokenCache.open(TESTS / "stored" / version / "tokens")
+    (path := tmp_path / "text.txt").write_text("\n".join(toy_corpus(20)))
+    fresh, cache = tokenize(path, tmp_path / "fresh"), tmp_path / "tokens" if named else ""
+    shutil.rmtree(folder := tokenize(path, cache).folder)
+    shutil.copytree(stored.folder, folder)
+
+    new = tokenize(path, cache)
+    assert new.contents == fresh.contents and arrays(new.folder) == arrays(fresh.folder)
+    assert (
+        files_of(stored.folder).items()
+        == {stored.folder / x.name: x.read_bytes() for x in folder.iterdir() if x.is_file()}.items()
+    )
+    config = check_config(settings(path, cache, reader_version=1))
+    old = preparation.tokenize(config, stored.tokenizer)
+    assert old.folder == folder and old.contents.checksums is None  # so it wasn't made again
+
+
+def test_a_cache_that_release_0_2_left_unfinished_is_finished(tmp_path):
+    stored = TESTS / "stored/release-0.2"
+    folder = shutil.copytree(stored / "unfinished/tokens", tmp_path / "tokens")
+    given = {"tokenizer": {"tidy_spaces": True}, "validation_fraction": 0.25, "reader_version": 1}
+    cache, fresh = (tokenize(stored / "inputs/untidy.txt", x, **given) for x in (folder, ""))
+    assert cache.contents.checksums is None and arrays(folder) == arrays(fresh.folder)
+
+
+@pytest.mark.parametrize(
+    "copy",
+    [
+        lambda text: unicodedata.normalize("NFD", text),
+        lambda text: text.replace(" ", "  ").replace(".", " ."),
+        lambda text: text.replace(" ", "\N{NO-BREAK SPACE}"),
+        str.upper,
+    ],
+)
+def test_copies_that_get_the_same_tokens_fall_on_one_side(tmp_path, copy):
+    originals, tokenizer = [f"Café {x}" for x in CORPUS], {"tidy_spaces": True}
+    if copy is str.upper:
+        write_wordpiece(tmp_path)
+        tokenizer = {"kind": "hub", "name": str(tmp_path)}
+    (tmp_path / "a.txt").write_text("\n".join([*originals, *map(copy, originals)]))
+    cache = tokenize(tmp_path / "a.txt", tokenizer=tokenizer, validation_fraction=0.2)
+    sides = cache.training(), cache.held_out(10**6)
+    training, held_out = (set(map(bytes, np.split(x.tokens, x.ends[:-1]))) for x in sides)
+    assert (len(training), len(held_out), len(training | held_out)) == (160, 40, 200)
+
+
+@pytest.mark.parametrize("unit", ["line", "file"])
+def test_the_tokenizer_sees_all_parts_of_a_sorted_corpus(tmp_path, monkeypatch, unit):
+    monkeypatch.setattr(split, "_OPENING_CHARACTERS", 10**5)
+    monkeypatch.setattr(tokenizer_training, "_SAMPLE_CHARACTERS", 10**5)
+    for word in (words := ["apple", "quince", "яблоко"]):
+        (tmp_path / f"{word}.txt").write_text(f"{word} {word} {word}.\n" * 9000)
+    cache = tokenize(tmp_path, text_unit=unit, validation_fraction=0.0)
+    assert cache.tokenizer.unknown_id not in cache.training().tokens
+    assert cache.document_count == (3 if unit == "file" else 27_000)
+    assert cache.tokenizer.decode(cache.tokenizer.encode(" ".join(words))).split() == words
+
+
+def test_a_sample_of_a_corpus_is_even_and_bounded(monkeypatch):
+    monkeypatch.setattr(tokenizer_training, "_SAMPLE_TEXTS", 2000)
+    drawn = tokenizer_training.sample_of(map(str, range(100_000)))
+    counts = np.bincount(np.array(drawn, int) // 25_000)
+    assert 1700 < len(drawn) <= 2000 and counts.min() > 0.2 * len(drawn)
+
+
+@pytest.mark.parametrize("letter", ["a", "猫", "7", "-"])
+def test_merges_are_learned_from_bounded_pieces_of_an_unbroken_run(letter):
+    """The cost is in the square of a piece's length, which the longest token shows."""
+    config, text = TokenizerConfig(vocab_size=300), letter * 10**4
+    tokenizer = tokenizer_training.build_tokenizer(config, [text])
+    assert 100 < max(map(len, tokenizer.pieces)) <= 256
+    assert tokenizer.decode(tokenizer.encode(text)).strip() == text
+
+
+def test_another_chat_template_is_another_tokenizer(text, tmp_path):
+    tokenizer = tokenize(text, tmp_path / "tokens").tokenizer.with_conventions(chat_template="x")
+    with pytest.raises(ssd_jax.InputError, match="another tokenizer"):
+        preparation.tokenize(check_config(settings(text, tmp_path / "tokens")), tokenizer)
 
 
 @pytest.mark.parametrize("folder, message", [("", "other files"), ("text.txt", "is a file")])

@@ -123,10 +123,11 @@ def prefill(setting: Setting) -> Job:
     return Job(lambda: jax.block_until_ready(read(leaves)), 1, work)
 
 
-def training(setting: Setting, muon: bool = False, whole: bool = False) -> Job:
-    parallel.run_on_calling_thread()  # as fit does
+def training(setting: Setting, muon: bool = False, whole: bool = False, head: bool = False) -> Job:
+    parallel.tune_for_training()  # as the train command does
     shape, config = setting.model, config_of(setting, setting.model, muon=muon)
     config = updated(config, {"optimizer": {"muon_panel": shape.width}} if whole else {})
+    config = updated(config, {"diffusion": {"next_token_weight": float(head)}})
     stepper = Stepper.of(config, shape.vocab)
     state = jax.jit(stepper.init, donate_argnums=0)(_random_weights(stepper.template))
     state = parallel.replicate(state)
@@ -154,7 +155,8 @@ def training(setting: Setting, muon: bool = False, whole: bool = False) -> Job:
     trained, first_pass = blocks * BLOCK, (blocks + 1) // 2 * BLOCK
     passes = 3 * [(shape.body, WINDOW - BLOCK + trained), (shape.table, trained)]
     passes.append((shape.body + shape.table, first_pass))
-    work = Work.of(setting, *passes, skipped=3 * shape.unread * (WINDOW - BLOCK))
+    passes += 3 * head * [(shape.table, WINDOW - BLOCK)]  # the drafter is left out
+    work = Work.of(setting, *passes, skipped=0 if head else 3 * shape.unread * (WINDOW - BLOCK))
     return Job(run, setting.updates, work, setting.batch * trained)
 
 

@@ -13,10 +13,9 @@ from typing import Any, NoReturn
 
 from ssd_jax.config.files import import_file
 from ssd_jax.data.files import JSON_LINES
-from ssd_jax.utils.errors import InputError
+from ssd_jax.utils.errors import InputError, causes_of
 from ssd_jax.utils.text import printable
 
-_OUT_OF_MEMORY = re.compile("RESOURCE_EXHAUSTED|Out of memory")
 _TO_SAVE_MEMORY = {
     "train": "Lower train.batch_size, train.rows_at_once or model.max_length, or set model.remat.",
     "sample": "Lower --batch_size or --max_new_tokens, or set --dtype bfloat16.",
@@ -79,11 +78,17 @@ def _report_unraisable(failure: "sys.UnraisableHookArgs") -> None:
         sys.__unraisablehook__(failure)
 
 
-def _out_of_memory(error: BaseException | None, command: str) -> str | None:
-    """The message for an allocation that failed in XLA or NumPy, if one caused `error`."""
-    while error and not (isinstance(error, MemoryError) or _OUT_OF_MEMORY.search(str(error))):
-        error = error.__cause__
-    if error is None or type(error) is InputError:
+def _is_out_of_memory(error: BaseException) -> bool:
+    """tensorstore also says RESOURCE_EXHAUSTED, of a full disk or a bucket's quota."""
+    if type(error).__name__ == "JaxRuntimeError":
+        return bool(re.search("RESOURCE_EXHAUSTED|Out of memory", str(error)))
+    is_xlas = re.match(r"RESOURCE_EXHAUSTED: .*(Out of memory|allocating|to allocate) ", str(error))
+    return bool(is_xlas) or isinstance(error, MemoryError)
+
+
+def _out_of_memory(failure: BaseException, command: str) -> str | None:
+    """The message for an allocation that failed in XLA or NumPy, if one caused `failure`."""
+    if not (error := next(filter(_is_out_of_memory, causes_of(failure)), None)):
         return None
     asked = ""
     if size := re.search(r"(\d[\d.]*) ?(bytes|[KMGTPE]i?B?)\b", str(error)):

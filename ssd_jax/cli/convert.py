@@ -22,8 +22,8 @@ def _parser() -> common.Parser:
     add("--license", help="for the card, such as apache-2.0 (default: the base model's)")
     add = parser.add_argument_group("uploading, after `hf auth login`").add_argument
     add("--push", metavar="OWNER/NAME", help="upload to this repository on the Hub")
-    add("--public", action="store_true", help="make a new repository public, and not private")
-    add("--overwrite", action="store_true", help="replace a model that the repository has already")
+    add("--public", action="store_true", help="publish the model; by default it is private")
+    add("--overwrite", action="store_true", help="replace files that the repository has already")
     return parser
 
 
@@ -47,7 +47,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         else:
             export.write_export(folder, checked_export(found, args.model), args.dtype, args.license)
 
+    if args.push:  # first, since it is likelier to fail, and a folder would block the retry
+        print(printable(hub.push(args.push, write, not args.public, args.overwrite)))
     if args.output:
         write(user_path(args.output))
-    if args.push:
-        print(printable(hub.push(args.push, write, not args.public, args.overwrite)))

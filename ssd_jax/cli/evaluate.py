@@ -3,22 +3,31 @@
 A file is the output of `python -m ssd_jax.sample`, a generation file of the SSD-LM authors, a table
 with a `text` column, or plain text with one sample on each line.
 
-With --model and --data in place of --samples, it reports a model's own perplexity on a corpus.
+With --model and --data in place of --samples, it reports each model's perplexity on a corpus.
+An SSD-LM is scored by its next-token head, and a Diffusion-LM by its variational bound.
 """
 
 import argparse
+import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import ssd_jax
 from ssd_jax.cli import common, file_flags, scoring_flags
+from ssd_jax.cli.output import WholeOutput, check_not_an_input
 from ssd_jax.config.sections import DEFAULT_PARSER
-from ssd_jax.data.pairs import references_of
-from ssd_jax.data.sources import Corpus, read_documents
+from ssd_jax.data.folders import find_files
+from ssd_jax.data.sources import Corpus
 from ssd_jax.evaluation import report
-from ssd_jax.evaluation.entries import MAX_ENTRIES, Entry, read_entries, with_references
+from ssd_jax.evaluation.entries import MAX_ENTRIES, SAMPLE_COLUMNS, Entry, is_plain, read_entries
+from ssd_jax.evaluation.reference_files import (
+    read_aligned,
+    read_by_prompt,
+    with_aligned,
+    with_references,
+)
 from ssd_jax.utils.errors import located
 
 _OF_OWN_PERPLEXITY = (
@@ -47,8 +56,9 @@ def _parser() -> common.Parser:
         "--model",
         nargs="+",
         action="extend",
-        help="models whose own perplexity to report; a Diffusion-LM gives a bound on it",
+        help="models to score --data with, by their next-token head or a variational bound",
     )
+    add("--sample_column", help="the samples' column, if --column is needed for another file")
     add("--data", help="for --model: a file, folder or glob, read as for training")
     add("--output", type=Path, help="also write the scores to this file, as JSON")
     add("--overwrite", action="store_true", help="replace --output if it exists")
@@ -59,7 +69,14 @@ def _parser() -> common.Parser:
         help=f"the spaCy pipeline for pos, tree and span targets (default: {DEFAULT_PARSER})",
     )
     add = parser.add_argument_group("several references for each prompt").add_argument
-    add("--references", help="a file, folder or glob of pairs, with a response in --column")
+    add(
+        "--references",
+        nargs="+",
+        action="extend",
+        metavar="PATH",
+        help="text files with a line for each sample, or files of pairs with a response, "
+        "or a list of them, in --column",
+    )
     add("--prompt_column", help="the prompts' column in --references (default: prompt) or --data")
     add("--lowercase", action="store_true", help="ignore letter case in BLEU and chrF")
     group = parser.add_argument_group("attribute accuracy")
@@ -72,35 +89,24 @@ def _parser() -> common.Parser:
     return parser
 
 
-def _read(path: Path, args: argparse.Namespace, references: dict[str, list[str]]) -> list[Entry]:
-    entries = read_entries(
-        path,
-        gold_column=args.gold_column,
-        label_column=args.label_column,
-        reading=file_flags.reading(args),
-    )
-    if references:
-        with located(str(path)):
-            entries = with_references(entries, references)
-    scoring_flags.warn_of_glued_words(path, entries)
-    return entries if args.label is None else [x._replace(label=args.label) for x in entries]
-
-
 def main(argv: Sequence[str] | None = None) -> None:
     args = (parser := _parser()).parse_args(argv)
     _check_flags(parser, args)
-    file_flags.check_apply(
-        args, [*(args.samples or ()), args.human], args.data, args.training_set, args.references
-    )
+    corpora = [args.data, args.training_set, *(args.references or ())]
+    files = [*(args.samples or ()), args.human]
+    file_flags.check_apply(args, files, *corpora)
+    output = None
     if args.output:
-        common.prepare_output(args.output, args.overwrite)
+        files += [path for each in corpora if each for path in find_files(each)]
+        check_not_an_input(args.output, files, [*(args.model or ()), args.judge, args.classifier])
+        output = WholeOutput(args.output, args.overwrite)
     if args.model:
         columns, about = _score_corpus(args), {"data": args.data}
     else:
         columns, about = _score_samples(args), {"judge": args.judge, "classifier": args.classifier}
     print(report.table(columns))
-    if args.output:
-        args.output.write_text(report.as_json(columns, **about), encoding="utf-8")
+    if output:
+        output.write(report.as_json(columns, **about))
 
 
 def _check_flags(parser: common.Parser, args: argparse.Namespace) -> None:
@@ -108,7 +114,7 @@ def _check_flags(parser: common.Parser, args: argparse.Namespace) -> None:
     of_samples = [f"--{name}" for name in given if name not in _OF_OWN_PERPLEXITY]
     if (args.model or args.data) and of_samples:
         raise ssd_jax.InputError(
-            f"--model reports its own perplexity on --data, and takes no {of_samples[0]}. "
+            f"--model reports the perplexity of --data, and takes no {of_samples[0]}. "
             "To score samples with a model, give --samples and --judge."
         )
     if not (args.samples or (args.model and args.data)):
@@ -144,14 +150,61 @@ def _score_corpus(args: argparse.Namespace) -> dict[str, Any]:
     return {name: perplexity_column(model, texts, prompts) for name, model in models.items()}
 
 
-def _score_samples(args: argparse.Namespace) -> dict[str, Any]:
-    references = {}
-    if args.references:
-        corpus = file_flags.corpus(
-            args, args.references, prompt_column=args.prompt_column or "prompt"
+def _references(args: argparse.Namespace) -> tuple[Callable[[list[Entry]], list[Entry]], bool]:
+    """Returns the function that gives samples their --references, and whether it goes by line."""
+    if not args.references:
+        return lambda entries: entries, False
+    paths = list(dict.fromkeys(path for each in args.references for path in find_files(each)))
+    for path in paths if len(paths) > 1 else ():  # a folder or a glob may take in the samples too
+        if any(each.exists() and each.samefile(path) for each in args.samples):
+            raise ssd_jax.InputError(f"{path} is among both the --samples and the --references.")
+    reading = file_flags.reading(args).with_column(args.prompt_column or "")
+    if not any(plain := [is_plain(path, reading) for path in paths]):
+        by_prompt = read_by_prompt(paths, args.column, args.prompt_column or "prompt", reading)
+        return functools.partial(with_references, references=by_prompt), False
+    if not all(plain) or args.prompt_column:
+        raise ssd_jax.InputError(
+            f"{paths[plain.index(True)]} is plain text, which is matched to the samples by line. "
+            "So it can't go with --prompt_column, or with references in a table or JSON."
         )
-        references = references_of(read_documents(corpus))
-    files = {str(path): _read(path, args, references) for path in args.samples}
+    return functools.partial(with_aligned, references=read_aligned(paths, reading)), True
+
+
+def _sample_columns(args: argparse.Namespace, is_aligned: bool) -> Sequence[str]:
+    """A sample's row may carry its reference along, so another file's --column comes last."""
+    reading = file_flags.reading(args)
+    others = [*filter(None, [args.human]), *(find_files(x) if (x := args.training_set) else ())]
+    is_taken = args.references and not is_aligned
+    is_taken = is_taken or not all(is_plain(path, reading) for path in others)
+    named = args.sample_column or (args.column if args.column != "text" and not is_taken else None)
+    if named and all(is_plain(path, reading) for path in args.samples):
+        raise ssd_jax.InputError(f"The samples are plain text, so they have no column {named!r}.")
+    return [named] if named else list(dict.fromkeys([*SAMPLE_COLUMNS, args.column]))
+
+
+def _read_samples(args: argparse.Namespace) -> dict[str, list[Entry]]:
+    add_references, is_aligned = _references(args)
+    columns, reading, files = _sample_columns(args, is_aligned), file_flags.reading(args), {}
+    for path in args.samples:
+        entries = read_entries(
+            path,
+            columns,
+            args.gold_column,
+            args.label_column,
+            reading,
+            args.prompt_column,
+            is_aligned,
+        )
+        with located(str(path)):
+            entries = add_references(entries)
+        scoring_flags.warn_of_glued_words(path, entries)
+        labelled = args.label is not None
+        files[str(path)] = [x._replace(label=args.label) for x in entries] if labelled else entries
+    return files
+
+
+def _score_samples(args: argparse.Namespace) -> dict[str, Any]:
+    files = _read_samples(args)
     if args.lowercase and not any(entries[0].gold for entries in files.values()):
         raise ssd_jax.InputError("--lowercase is for BLEU and chrF. Give gold, or --references.")
     classifier = ssd_jax.Classifier(args.classifier) if args.classifier else None

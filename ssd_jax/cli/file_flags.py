@@ -9,7 +9,7 @@ from typing import Any
 from ssd_jax.config.rules import updated
 from ssd_jax.config.sections import DataConfig
 from ssd_jax.data.files import Reading
-from ssd_jax.data.sources import find_files
+from ssd_jax.data.folders import find_files
 
 NAMES = "format", "quoting"
 

@@ -1,65 +1,176 @@
-"""An output file that is written one sample at a time, so that a stopped job can resume."""
+"""The commands' output files, which replace only the file that the user asked to replace."""
 
 import contextlib
 import json
 import logging
 import os
-from collections.abc import Iterator
+import zlib
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-import filelock
-
 from ssd_jax.cli import common
-from ssd_jax.utils.errors import InputError
-from ssd_jax.utils.files import job_record_of, json_line, replace_text
+from ssd_jax.utils.errors import InputError, explained
+from ssd_jax.utils.files import job_record_of, json_line, replace_text, user_path
+from ssd_jax.utils.locks import locked
 
 log = logging.getLogger(__name__)
 
-_FORMAT_VERSION = 2
+_FORMAT_VERSION = 3
 CLASSIFIERS = "set of classifier weights"  # version 1 didn't record this part of a job
+_START_AGAIN = "Give another name, or add --overwrite to start again."
+# A model's folder may hold samples and scores too, so only these count as inputs.
+_FILES_OF_A_MODEL = (
+    *("run.json", "metrics.jsonl", "checkpoints/**/*", "classifiers/**/*", "README.md"),
+    *("*config.json", "modules.json", "tokenizer.*", "vocab.*", "merges.txt", "*tokens*.json"),
+    *("chat_template.*", "*.safetensors*", "*.bin*", "*.pt"),
+)
+
+Name = str | Path | None
 
 
-class Output:
-    """A JSON Lines file of samples. Until it is finished, a hidden file records its job."""
+def check_not_an_input(output: Path, files: Iterable[Name], models: Iterable[Name] = ()) -> None:
+    """Refuses an output that is one of the files or part of one of the models, by any name."""
+    if not output.exists():
+        return
+    paths = [user_path(name) for name in files if name]
+    for folder in (user_path(name) for name in models if name):
+        paths += [path for pattern in _FILES_OF_A_MODEL for path in folder.glob(pattern)]
+    for path in paths:
+        if os.path.exists(path) and output.samefile(path):
+            raise InputError(
+                f"--output would replace {path}, which is an input of this command. "
+                "Give another name."
+            )
+
+
+class _Destination:
+    """Notes what is at the path when a command starts, since loading and scoring take long."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        if path.exists() and not (path.is_file() or path.is_dir()):
+            raise InputError(f"{path} is a pipe or a device. Give the name of a file.")
+        self._at_start = self._stamp()
+
+    def _stamp(self) -> tuple[int, int] | None:
+        stat = self._path.stat() if self._path.exists() else None
+        return (stat.st_size, stat.st_mtime_ns) if stat else None
+
+    def _check_unchanged(self) -> None:
+        if self._stamp() != self._at_start:
+            raise self._changed()
+
+    def _changed(self) -> InputError:
+        return InputError(
+            f"Another process has changed {self._path} since this command began, so it is left "
+            "as it is. Give another name."
+        )
+
+
+class WholeOutput(_Destination):
+    """A file that is written at once, when the command ends."""
 
     def __init__(self, path: Path, overwrite: bool) -> None:
-        self._path, self._job_file = path, job_record_of(path)
+        super().__init__(path)
+        common.prepare_output(path, overwrite)
+
+    def write(self, text: str) -> None:
+        with locked(target := self._path.resolve()):
+            self._check_unchanged()
+            replace_text(target, text)
+
+
+class Output(_Destination):
+    """A JSON Lines file that is written one sample at a time, so that a stopped job can resume.
+
+    Until it is finished, one hidden file records its job, and another each row's checksum.
+    """
+
+    def __init__(self, path: Path, overwrite: bool) -> None:
+        super().__init__(path)
+        self._job_file = job_record_of(path)
+        self._checksums = path.with_name(f".{path.name}.checksums")
         self._resumes = not overwrite and path.is_file() and self._job_file.exists()
-        self._is_begun = self._resumes
+        self._size: int | None = None  # once the file is this job's
         common.prepare_output(path, overwrite or self._resumes, json_lines=True)
 
     @contextlib.contextmanager
-    def claimed(self, job: dict[str, Any]) -> Iterator[int]:
-        """Locks the file and yields its row count. `job` holds all that determines the rows."""
+    def claimed(
+        self, job: dict[str, Any], fits: Callable[[int, dict[str, Any]], bool] = lambda *_: True
+    ) -> Iterator[int]:
+        """Locks the file and yields its row count. `job` holds all that determines the rows.
+
+        `fits(number, row)` tells if a row may be the job's, where a release kept no checksums.
+        """
         self._job = json.loads(json.dumps(job))
-        lock_file = self._path.with_name(f".{self._path.name}.lock")
-        try:
-            lock = filelock.FileLock(lock_file).acquire(blocking=False)
-        except filelock.Timeout:
-            raise InputError(f"Another process is writing {self._path}.") from None
-        with lock:
-            try:
-                yield self._resume() if self._resumes else 0
-                with self._path.open("ab") as file:
-                    os.fsync(file.fileno())
-                self._job_file.unlink()
-            finally:
-                lock_file.unlink(missing_ok=True)
+        with locked(self._path):
+            self._check_unchanged()
+            yield self._resume(fits) if self._resumes else 0
+            with self._path.open("ab") as file:
+                os.fsync(file.fileno())
+            self._job_file.unlink()
+            self._checksums.unlink()
 
     def write(self, row: dict[str, Any]) -> None:
-        if not self._is_begun:  # only now, so that a job which fails at once replaces nothing
+        if self._size is None:  # only now, so that a job which fails at once replaces nothing
+            self._check_unchanged()
             self._path.unlink(missing_ok=True)
-            replace_text(
-                self._job_file, json.dumps({"format_version": _FORMAT_VERSION, **self._job})
-            )
-            self._is_begun = True
-        with self._path.open("a", encoding="utf-8") as file:
-            file.write(json_line(row))
+            self._checksums.write_bytes(b"")
+            self._record_job()
+            self._size = 0
+        line = json_line(row).encode()
+        with self._path.open("ab") as file:
+            if file.tell() != self._size:
+                raise self._changed()
+            with self._checksums.open("ab") as checksums:  # first, so that every row has one
+                checksums.write(_checksum(line))
+            self._size += file.write(line)
 
-    def _resume(self) -> int:
-        """Checks that the job is the same, drops any partial row, and returns the row count."""
-        before = json.loads(self._job_file.read_bytes())
+    def _record_job(self) -> None:
+        replace_text(self._job_file, json.dumps({"format_version": _FORMAT_VERSION, **self._job}))
+
+    def _resume(self, fits: Callable[[int, dict[str, Any]], bool]) -> int:
+        """Checks the job and its rows, drops any partial row, and returns the row count."""
+        has_checksums = self._check_job() >= 3
+        with explained(f"Can't check the rows of {self._path}", _START_AGAIN):
+            expected = self._checksums.read_bytes() if has_checksums else b""
+        found, count, size = bytearray(), 0, 0
+        with self._path.open("rb") as file:
+            for line in file:
+                # A kill can leave half a line, and a power cut zeros.
+                start = line.partition(b"\0")[0]
+                row, own = _parsed(start), _checksum(start.removesuffix(b"\n") + b"\n")
+                is_whole = start.endswith(b"\n")
+                if row is None:
+                    is_ours = not is_whole and b'{"'.startswith(start[:2])
+                elif has_checksums:
+                    is_ours = own == expected[4 * count : 4 * count + 4]
+                else:
+                    is_ours = isinstance(row, dict) and fits(count, row)
+                if not is_ours:
+                    raise InputError(
+                        f"{self._path}, line {count + 1} is not what its unfinished job wrote, so "
+                        f"the file has been replaced or edited. {_START_AGAIN}"
+                    )
+                if not is_whole:
+                    break
+                found += own
+                count, size = count + 1, size + len(line)
+        os.truncate(self._path, size)
+        if has_checksums:
+            os.truncate(self._checksums, len(found))
+        else:
+            self._checksums.write_bytes(found)
+            self._record_job()
+        self._size = size
+        log.info(f"Resuming after the {count:,} rows in {self._path}.")
+        return count
+
+    def _check_job(self) -> int:
+        """Refuses the record of another job, and returns the record's version."""
+        with explained(f"Can't read {self._job_file}", _START_AGAIN):
+            before = dict(json.loads(self._job_file.read_bytes()))
         if (version := before.get("format_version", 1)) > _FORMAT_VERSION:
             raise InputError(f"{self._path} was begun by a later ssd_jax. Upgrade to finish it.")
         if version == 1 and self._job.get(CLASSIFIERS):
@@ -74,13 +185,15 @@ class Output:
                 f"{self._path} is part of a job with another {' and '.join(changed)}. Run that "
                 "job's command to finish it, or give another name, or add --overwrite."
             )
-        count = size = 0
-        with self._path.open("rb+") as file:
-            # A kill can leave half a line, and a power cut zeros.
-            for line in file:
-                if not line.endswith(b"\n") or b"\0" in line:
-                    break
-                count, size = count + 1, size + len(line)
-            file.truncate(size)
-        log.info(f"Resuming after the {count:,} rows in {self._path}.")
-        return count
+        return version
+
+
+def _checksum(line: bytes) -> bytes:
+    return zlib.crc32(line).to_bytes(4, "little")
+
+
+def _parsed(line: bytes) -> Any:
+    try:
+        return json.loads(line)
+    except (ValueError, RecursionError):
+        return None

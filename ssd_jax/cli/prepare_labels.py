@@ -16,7 +16,7 @@ from ssd_jax.data.parser import MOST_WORDS, Parser
 from ssd_jax.data.sources import read_documents
 from ssd_jax.data.trees import format_tree
 from ssd_jax.data.words import split_words
-from ssd_jax.utils.errors import InputError
+from ssd_jax.utils.errors import InputError, explained
 from ssd_jax.utils.files import replace_text
 from ssd_jax.utils.progress import progress_bar
 
@@ -51,6 +51,7 @@ def main(argv: Sequence[str]) -> None:
     parses = Parser(args.parser)(texts)
     with progress_bar() as bar:
         lines = [format_tree(parse) + "\n" for parse in bar.track(parses, len(texts))]
-    replace_text(args.output, "".join(lines))
+    with explained(f"Can't write {args.output}"):
+        replace_text(args.output, "".join(lines))
     skipped = len(documents) - len(texts)
     log.info(f"Wrote {len(lines):,} trees, and skipped {skipped:,} texts as too long.")

@@ -10,6 +10,8 @@ from typing import Any
 import ssd_jax
 from ssd_jax.cli import common, file_flags
 from ssd_jax.config import rules, sections
+from ssd_jax.utils.errors import explained
+from ssd_jax.utils.files import replace_text
 
 log = logging.getLogger("ssd_jax")
 
@@ -44,7 +46,7 @@ def _parser() -> common.Parser:
     return parser
 
 
-def _documents(args: argparse.Namespace) -> list[Any]:
+def _documents(args: argparse.Namespace, tokenizer: Any) -> list[Any]:
     """Returns the documents of --data, or else those that the run held out of training."""
     from ssd_jax.data import split
     from ssd_jax.data.sources import Corpus, read_documents, read_held_out
@@ -66,8 +68,12 @@ def _documents(args: argparse.Namespace) -> list[Any]:
     if not config.data.validation_fraction:
         raise ssd_jax.InputError(f"{args.model} has no held-out text. {remedy}")
     corpus, fingerprint = Corpus(config.data), split.Fingerprint()
-    bound = split.held_out_bound(split.opening(iter(corpus)), config.data.validation_fraction)
-    held_out = {document for document in corpus if fingerprint.add(document) <= bound}
+    copies, fraction = split.copies_for(config.data, tokenizer), config.data.validation_fraction
+    bound, held_out = split.held_out_bound(split.opening(iter(corpus)), fraction, copies), set()
+    for document in corpus:
+        fingerprint.add(document)
+        if split.side_digest(document, copies) <= bound:
+            held_out.add(document)
     if str(fingerprint) != trained_on:
         raise ssd_jax.InputError(f"The data of {args.model} has changed since it trained. {remedy}")
     return sorted(held_out, key=split.digest)
@@ -87,7 +93,8 @@ def main(argv: Sequence[str]) -> None:
     from ssd_jax.data.prompts import cut_prompts  # after --help, since they import JAX
     from ssd_jax.storage.locate import read_model
 
-    tokenizer, documents = read_model(args.model).tokenizer, _documents(args)
+    tokenizer = read_model(args.model).tokenizer
+    documents = _documents(args, tokenizer)
     rows, short = [], 0
     for row in cut_prompts(documents, tokenizer, args.prompt_tokens, args.gold_tokens, args.seed):
         rows += [row] if row else []
@@ -100,5 +107,6 @@ def main(argv: Sequence[str]) -> None:
             "Lower --prompt_tokens."
         )
     lines = (json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
-    args.output.write_text("".join(lines), encoding="utf-8")
+    with explained(f"Can't write {args.output}"):
+        replace_text(args.output, "".join(lines))
     log.info(f"Wrote {len(rows):,} prompts, and skipped {short:,} documents as too short.")

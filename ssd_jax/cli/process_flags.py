@@ -30,7 +30,8 @@ def add_to(parser: argparse.ArgumentParser) -> None:
 
 def _lock_rank(coordinator: str | None, index: int | None) -> None:
     """Locks this process's rank, since JAX ends a running job if a second process claims it."""
-    place = [os.getuid(), coordinator, index, *map(os.environ.get, _SCHEDULER_VARIABLES)]
+    user = os.path.expanduser("~")  # another user's lock file could not be opened
+    place = [user, coordinator, index, *map(os.environ.get, _SCHEDULER_VARIABLES)]
     name = hashlib.sha256(ascii(place).encode()).hexdigest()[:16]
     lock = filelock.FileLock(Path(tempfile.gettempdir(), f"ssd_jax_{name}.lock"))
     try:

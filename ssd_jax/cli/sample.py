@@ -9,7 +9,7 @@ from typing import Any
 
 import ssd_jax
 from ssd_jax.cli import common, file_flags, process_flags, steering_flags
-from ssd_jax.cli.output import Output
+from ssd_jax.cli.output import Output, check_not_an_input
 from ssd_jax.config.rules import parse_value
 from ssd_jax.config.sections import SAMPLE_SETTINGS
 from ssd_jax.data.files import local_path
@@ -92,6 +92,14 @@ def _parser() -> common.Parser:
     return parser
 
 
+def _output(args: argparse.Namespace) -> Output:
+    files = [args.prompts, args.edits, *(args.targets or ())]
+    files += [each.rpartition(":")[0] for each in args.reward or ()]
+    guides = (each.get("classifier") or each.get("embedder") for each in args.guides)
+    check_not_an_input(args.output, files, [args.model, *guides])
+    return Output(args.output, args.overwrite)
+
+
 def main(argv: Sequence[str] | None = None) -> None:
     args = _parser().parse_args(argv)
     if args.interactive and (args.output or args.distributed or args.coordinator):
@@ -124,7 +132,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     from ssd_jax.sampling.request import check_request
 
     with parallel.failing_together():
-        output = Output(args.output, args.overwrite) if args.output and prints else None
+        output = _output(args) if args.output and prints else None
     guides, rewards = steering_flags.guides_and_rewards(args)
     classifiers = steering_flags.latent_classifiers(args)
     model = model_of(ssd_jax.load(args.model, dtype=args.dtype))

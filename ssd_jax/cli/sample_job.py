@@ -80,11 +80,18 @@ def write(
     records: list[Record],
 ) -> None:
     """Writes the rows that the file lacks. `output` is None in all the processes but one."""
+    total = len(records) * args.num_samples
+
+    def fits(number: int, row: dict[str, Any]) -> bool:
+        given = row.get("prompt" if request.edit_amount is None else "original")
+        is_sample = "network_calls" in row and number < total
+        return is_sample and given == records[number // args.num_samples].text
+
     with contextlib.ExitStack() as held:
         with parallel.failing_together():
-            claim = output and output.claimed(_job(args, model, request, records))
+            claim = output and output.claimed(_job(args, model, request, records), fits)
             done = held.enter_context(claim) if claim else 0
-        done, total = parallel.from_each_process(done)[0], len(records) * args.num_samples
+        done = parallel.from_each_process(done)[0]
         bar = held.enter_context(progress_bar(bool(output) and not args.watch))
         task = bar.add_task("", total=total, completed=done)
         for number, sample in enumerate(samples(model, request, args.watch, done), start=done):

@@ -30,7 +30,7 @@ def add_to(parser: argparse.ArgumentParser) -> None:
     add(
         "--column",
         default="text",
-        help="the text's column in the corpora and human texts (default: text)",
+        help="the text's column in the other files, or else in the samples (default: text)",
     )
     file_flags.add_to(parser)
 
@@ -40,6 +40,9 @@ def evaluator(
 ) -> "ssd_jax.Evaluator":
     reading, corpus = file_flags.reading(args), args.training_set
     human = read_entries(args.human, [args.column, "text"], reading=reading) if args.human else []
+    human = [each for each in human if each.text.strip()]
+    if args.human and not human:
+        raise ssd_jax.InputError(f"{args.human} has no text.")
     documents = read_documents(file_flags.corpus(args, corpus)) if corpus else []
     return ssd_jax.Evaluator(
         judge=None if args.judge == "none" else args.judge,

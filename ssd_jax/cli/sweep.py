@@ -7,6 +7,7 @@ import argparse
 import functools
 import logging
 import math
+import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -15,11 +16,13 @@ import ssd_jax
 from ssd_jax.cli import common, file_flags, scoring_flags, steering_flags
 from ssd_jax.config.rules import parse_value, updated
 from ssd_jax.config.sections import SAMPLE_SETTINGS
+from ssd_jax.data.folders import find_files
 from ssd_jax.data.prompts import read_prompts
 from ssd_jax.data.target_files import from_arguments
 from ssd_jax.data.targets import Target, check_controls
 from ssd_jax.data.text_files import Record
 from ssd_jax.evaluation.entries import Entry, entries_of
+from ssd_jax.utils.files import user_path
 
 if TYPE_CHECKING:
     from ssd_jax.evaluation.sweeps import Point
@@ -70,6 +73,24 @@ def _prompts(args: argparse.Namespace, targets: list[Target] | None) -> list[Ent
     prompts = [Entry("", each.text, each.gold, label) for each in entries]
     scoring_flags.warn_of_glued_words(args.prompts, prompts)
     return prompts
+
+
+def _check_inputs_are_apart(args: argparse.Namespace) -> None:
+    """A sweep rewrites its folder, and would read its own samples in a corpus round that."""
+    folder, corpus = args.output.resolve(), args.training_set
+    files = [
+        args.prompts,
+        args.human,
+        *(args.targets or ()),
+        *(find_files(corpus) if corpus else ()),
+    ]
+    for path in (user_path(name) for name in files if name):
+        if os.path.exists(path) and path.resolve().is_relative_to(folder):
+            raise ssd_jax.InputError(
+                f"--output holds {path}, which is an input. Give another folder."
+            )
+    if corpus and folder.is_relative_to(user_path(corpus).resolve()):
+        raise ssd_jax.InputError("--output is inside --training_set. Give another folder.")
 
 
 def _points(
@@ -123,6 +144,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     if bool(args.classifier or args.outside_classifier) != bool(args.outside_label or args.label):
         raise ssd_jax.InputError("A label and a classifier go together: give both or neither.")
     targets = from_arguments(args.targets, check_controls(args.control)) if args.targets else None
+    _check_inputs_are_apart(args)
     prompts = _prompts(args, targets)
 
     from ssd_jax.evaluation.sweeps import run_sweep  # after --help, since they import JAX

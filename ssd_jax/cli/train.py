@@ -52,7 +52,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         rules.check_value("--devices", args.devices, int, rules.between(1, _MOST_VIRTUAL_DEVICES))
     from ssd_jax import parallel
 
-    parallel.run_on_calling_thread()  # before joining starts the backend
+    parallel.tune_for_training()  # before joining starts the backend
     if args.devices is not None:
         parallel.use_virtual_devices(args.devices)
     prints = args.devices is not None or process_flags.join(args)

@@ -26,6 +26,7 @@ DEFAULT_PARSER = "en_core_web_sm"
 MAX_NEW_TOKENS, MAX_WINDOW = 2**16, 2**15
 WHOLE_MATRICES = 2**17  # as a muon_panel: no matrix is wider
 DENSE_UP_TO = 2048  # tokens in the vocabulary
+CHAT_COLUMNS = "messages", "conversations", "conversation"
 SEED = between(0, 2**32 - 1)
 PLACEMENT = one_of("informative", "uniform")
 DTYPE = one_of("float32", "bfloat16")
@@ -54,18 +55,21 @@ class DataConfig:
     cache: str = setting("", ANY, "A folder for the tokens; by default, one in ~/.cache/ssd_jax.")
     format: str = setting(
         "auto",
-        one_of("auto", "text", "jsonl", "json", "csv", "tsv"),
-        "What a file holds if its ending doesn't say, as .txt doesn't. "
-        "auto is text, but refuses a file that looks like one of the others.",
+        one_of("auto", "text", "jsonl", "json", "csv", "tsv", "attributes"),
+        "What a file holds if its ending doesn't say, as .txt doesn't. auto is text, but refuses "
+        "a file that opens as JSON or a table does. attributes is field : value | ...||text.",
     )
     quoting: str = setting(
         "auto",
         one_of("auto", "csv", "none"),
         "Whether double quotes enclose a table's cells (csv), or are only text (none). "
-        "auto is csv, unless a TSV's rows show that it is none.",
+        "auto is csv for a CSV, and refuses a TSV that fits both.",
     )
     prompt_column: str = setting(
-        "", ANY, "The column of prompts. With it, the model learns `column` as each one's response."
+        "",
+        ANY,
+        "The column of prompts, or several with commas between, or the column of conversations. "
+        "With it, the model learns `column` as each one's response.",
     )
     prompt_dropout: float = setting(
         0.0, BELOW_ONE, "Share of pairs that train with no prompt, which sample.cfg_scale needs."
@@ -78,6 +82,11 @@ class DataConfig:
     )
     validation_path: str = setting("", ANY, "Your own held-out set: a file, a folder or a glob.")
     validation_split: str = setting("", ANY, "Your own held-out set: a split of the TFDS dataset.")
+    prompt_path: str = setting("", ANY, "A text file of prompts, one for each line of `path`.")
+    validation_prompt_path: str = setting("", ANY, "The same, for `validation_path`.")
+    reader_version: int = setting(
+        2, between(1, 2), "A run that release 0.1 or 0.2 began keeps 1, and so the text it had."
+    )
 
     @property
     def held_out_fraction(self) -> float:
@@ -401,9 +410,25 @@ def _check_data(config: Config) -> None:
             "data.prompt_dropout and data.swap_fields are for pairs. Set data.prompt_column.": (
                 (data.prompt_dropout or data.swap_fields) and not has_pairs
             ),
-            "data.prompt_column and data.column must differ.": has_pairs
-            and has_source
-            and data.prompt_column == data.column,
+            "data.prompt_column and data.column must differ, unless it holds conversations.": (
+                has_source
+                and not data.prompt_path
+                and data.column in data.prompt_column.split(",")
+                and data.column not in CHAT_COLUMNS
+            ),
+            "data.prompt_path needs data.path, the file of responses.": (
+                data.prompt_path and not data.path
+            ),
+            "data.prompt_path pairs lines of text, so it takes no data.text_unit or data.format.": (
+                data.prompt_path
+                and (data.text_unit != "line" or data.format not in ("auto", "text"))
+            ),
+            "With data.prompt_path, give data.validation_path its data.validation_prompt_path.": (
+                data.prompt_path and data.validation_path and not data.validation_prompt_path
+            ),
+            "data.validation_prompt_path goes with data.validation_path and data.prompt_path.": (
+                data.validation_prompt_path and not (data.validation_path and data.prompt_path)
+            ),
             "The generated corpus has no prompts. Set data.path.": (
                 has_pairs and data.toy_documents and not has_source
             ),
@@ -427,6 +452,8 @@ def check_config(values: Mapping[str, Any]) -> Config:
     config = updated(Config(), values)
     if config.diffusion.context == "bidirectional":
         config = with_default_next_token_weight(config, values, 0.0)
+    if config.data.prompt_path and not config.data.prompt_column:  # which marks a model of pairs
+        config = updated(config, {"data": {"prompt_column": "prompt"}})
     _check_data(config)
     model, tokenizer = config.model, config.tokenizer
     refuse_conflicts(

@@ -4,6 +4,7 @@ import dataclasses
 import itertools
 import json
 import os
+import zlib
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -11,14 +12,22 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from jaxtyping import Int, Integer
 
+from ssd_jax.data.split import Copies
 from ssd_jax.data.tokenizer import Tokenizer
 from ssd_jax.utils.errors import InputError, explained
 from ssd_jax.utils.files import replace_text
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 _RECORD, _TOKENIZER, LOCK = "cache.json", "tokenizer.json", ".lock"
 _ARRAYS = ("train.tokens", "train.ends", "held_out.tokens", "held_out.ends", "held_out.hashes")
 _REMEDY = "Prepare it again with `python -m ssd_jax.prepare --overwrite`."
+_READ_AT_ONCE = 2**22
+# For each data.reader_version: where its cache goes, in a folder that holds the other's.
+SUBFOLDERS = {1: "reader_1", 2: "reader_2"}
+
+
+class DamagedCache(InputError):
+    """A cache's files are not as they were written."""
 
 
 class Documents(NamedTuple):
@@ -49,6 +58,14 @@ class Contents:
     fingerprint: str = ""  # of the documents so far
     finished: bool = False
     has_prompts: bool = False  # each document is a pair; version 1 has none
+    # Versions 1 and 2 lack the rest.
+    copies: Copies = "exact"
+    template_checksum: int | None = None  # of the chat template that laid out any conversations
+    checksums: dict[str, int] | None = None  # a CRC-32 of each file, as far as `counts`
+
+
+def record_checksum(record: Any) -> int:
+    return zlib.crc32(json.dumps(record, sort_keys=True).encode())
 
 
 class TokenCache:
@@ -57,19 +74,28 @@ class TokenCache:
     def __init__(self, folder: Path, contents: Contents, tokenizer: Tokenizer) -> None:
         self.folder, self.contents, self.tokenizer = folder, contents, tokenizer
 
-    @classmethod
-    def open(cls, folder: Path) -> Self | None:
-        """Opens and checks the cache in `folder`, or returns None if there is none."""
+    @staticmethod
+    def contents_of(folder: Path) -> Contents | None:
+        """Reads only the record of the cache in `folder`, or returns None if there is none."""
         if not (folder / _RECORD).exists():
             return None
-        with explained(f"The token cache {folder} is damaged", _REMEDY):
+        with explained(f"The token cache {folder} is damaged", _REMEDY, DamagedCache):
             record = json.loads((folder / _RECORD).read_bytes())
             if (version := record.pop("format_version")) not in range(1, FORMAT_VERSION + 1):
                 raise InputError(
                     f"{folder} is a token cache of version {version}, and this ssd_jax reads "
                     f"up to version {FORMAT_VERSION}. Upgrade ssd_jax."
                 )
-            contents = Contents(**record)
+            if version >= 3 and record.pop("checksum") != record_checksum(record):
+                raise ValueError(f"its {_RECORD} has changed")
+            return Contents(**record)
+
+    @classmethod
+    def open(cls, folder: Path) -> Self | None:
+        """Opens and checks the cache in `folder`, or returns None if there is none."""
+        if not (contents := cls.contents_of(folder)):
+            return None
+        with explained(f"The token cache {folder} is damaged", _REMEDY, DamagedCache):
             definition = (folder / _TOKENIZER).read_text(encoding="utf-8-sig")
             cache = cls(folder, contents, Tokenizer(definition, contents.start_id, contents.end_id))
             if cache.tokenizer.digest != contents.tokenizer_digest:
@@ -77,7 +103,23 @@ class TokenCache:
             for name in _ARRAYS:
                 if (folder / name).stat().st_size < cache._size(name):
                     raise ValueError(f"{name} is cut short")
+                if contents.counts[name] and not cache._is_intact(name):
+                    raise ValueError(f"{name} has changed")
         return cache
+
+    def _is_intact(self, name: str) -> bool:
+        values, (side, kind) = self._map(name), name.split(".")
+        if self.contents.checksums:
+            crc = 0
+            for first in range(0, len(values), _READ_AT_ONCE):  # so that Ctrl-C is heard
+                crc = zlib.crc32(values[first : first + _READ_AT_ONCE].data, crc)
+            return crc == self.contents.checksums[name]
+        # With no checksum, only a number that can't be right shows.
+        if kind == "ends":
+            tokens = self._map(f"{side}.tokens")
+            is_ordered = np.diff(values, prepend=0).min() > 0 and values[-1] == len(tokens)
+            return is_ordered and bool(np.all(tokens[values - 1] == self.contents.end_id))
+        return kind == "hashes" or values.max() < self.tokenizer.vocab_size
 
     @classmethod
     def create(cls, folder: Path, contents: Contents, tokenizer: Tokenizer) -> Self:
@@ -89,7 +131,7 @@ class TokenCache:
             (folder / name).touch()
         replace_text(folder / _TOKENIZER, tokenizer.definition)
         cache = cls(folder, contents, tokenizer)
-        cache.commit()
+        cache.commit(checksums=dict.fromkeys(_ARRAYS, 0))
         return cache
 
     @staticmethod
@@ -97,7 +139,7 @@ class TokenCache:
         """Refuses a folder with files that aren't a cache's."""
         if folder.is_file():
             raise InputError(f"data.cache must be a folder, and {folder} is a file.")
-        names = {path.name for path in folder.glob("[!.]*")}
+        names = {path.name for path in folder.glob("[!.]*")} - set(SUBFOLDERS.values())
         if names and not names & set(_ARRAYS):
             raise InputError(f"{folder} has other files. Give data.cache a new or empty folder.")
 
@@ -124,7 +166,8 @@ class TokenCache:
     def commit(self, **changes: Any) -> None:
         """Applies `changes` and rewrites cache.json, which makes appended documents count."""
         self.contents = dataclasses.replace(self.contents, **changes)
-        record = {"format_version": FORMAT_VERSION, **dataclasses.asdict(self.contents)}
+        record = dataclasses.asdict(self.contents)
+        record = {"format_version": FORMAT_VERSION, **record, "checksum": record_checksum(record)}
         replace_text(self.folder / _RECORD, json.dumps(record, indent=2) + "\n")
 
     def training(self) -> Documents:
@@ -156,7 +199,9 @@ class TokenCache:
     def _extend(self, name: str, values: np.ndarray) -> None:
         with (self.folder / name).open("ab") as file:
             file.truncate(self._size(name))
-            file.write(values.astype(self._dtype(name)).tobytes())
+            file.write(content := values.astype(self._dtype(name)).tobytes())
             file.flush()
             os.fsync(file.fileno())
         self.contents.counts[name] += len(values)
+        if checksums := self.contents.checksums:
+            checksums[name] = zlib.crc32(content, checksums[name])

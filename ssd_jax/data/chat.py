@@ -1,23 +1,18 @@
 """Lays out a conversation by a tokenizer's chat template, so that no message can forge a turn."""
 
 import functools
-import re
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import tokenizers
 
+from ssd_jax.data.conversations import Message
 from ssd_jax.data.tokenizer import Tokenizer
 from ssd_jax.utils.errors import InputError, explained
 
 # While the template runs, a character of private use stands for the first of a marker in a message.
 _FIRST_STAND_IN = 0x100000
 _HOLE = "\U0010fffd"
-
-
-class Message(NamedTuple):
-    role: str
-    content: str
 
 
 def encode_chat(
@@ -28,7 +23,7 @@ def encode_chat(
     They include any start or end token that the template writes. With `for_reply`, they end in what
     opens the assistant's next turn.
     """
-    _refuse_plain_separators(tokenizer, messages)
+    _refuse_plain_separators(tokenizer, messages, for_reply)
     names = sorted(filter(None, tokenizer.markers.values()), key=len, reverse=True)
     stand_ins = {name[0]: chr(_FIRST_STAND_IN + ord(name[0]) % 0xF000) for name in names}
 
@@ -46,22 +41,25 @@ def encode_chat(
     return ids
 
 
-def _refuse_plain_separators(tokenizer: Tokenizer, messages: Sequence[Message]) -> None:
+def _refuse_plain_separators(
+    tokenizer: Tokenizer, messages: Sequence[Message], for_reply: bool
+) -> None:
     """Some templates part turns by ordinary text, such as [/INST], which no token sets apart."""
     roles = tuple(each.role for each in messages)
-    for separator in _plain_separators(tokenizer, roles):
-        if any(separator in each.content for each in messages):
+    for separator in _plain_separators(tokenizer, roles, for_reply):
+        for content in (each.content for each in messages if separator in each.content):
             raise InputError(
-                f"A message holds {separator!r}, which this tokenizer's chat template would read "
-                "as the start of another turn. Remove it from the message."
+                f"The message {content[:40]!r} holds {separator!r}, which this tokenizer's chat "
+                "template would read as the start of another turn. Remove it from the message."
             )
 
 
 @functools.lru_cache(maxsize=256)
-def _plain_separators(tokenizer: Tokenizer, roles: tuple[str, ...]) -> list[str]:
-    between = _rendered(tokenizer, [Message(role, _HOLE) for role in roles], False).split(_HOLE)
-    markers = re.compile("|".join(map(re.escape, filter(None, tokenizer.markers.values()))))
-    return [x.strip() for x in between[1:-1] if x.strip() and not markers.search(x)]
+def _plain_separators(tokenizer: Tokenizer, roles: tuple[str, ...], for_reply: bool) -> list[str]:
+    holes = [Message(role, _HOLE) for role in roles]
+    _, *after = _rendered(tokenizer, holes, for_reply).split(_HOLE)
+    names = list(filter(None, tokenizer.markers.values()))
+    return [x.strip() for x in after if x.strip() and not any(name in x for name in names)]
 
 
 def _rendered(tokenizer: Tokenizer, messages: Sequence[Message], for_reply: bool) -> str:

@@ -10,6 +10,7 @@ from ssd_jax.config.rules import check_value
 from ssd_jax.config.sections import Config
 from ssd_jax.data import split
 from ssd_jax.data.cache import Documents, TokenCache
+from ssd_jax.data.conventions import trim
 from ssd_jax.data.pair_rows import PairDataset
 from ssd_jax.data.pairs import Document, Pair, decode_pair, encode_documents, references_of
 from ssd_jax.data.preparation import tokenize
@@ -73,7 +74,8 @@ def read_text_data(config: Config, tokenizer: Tokenizer | None, cut: bool) -> Tr
 def _references(config: Config, own: Sequence[Document], cache: TokenCache) -> dict[str, list[str]]:
     if not own and config.train.best_by != "loss" and has_source(config.data):
         bound = bytes.fromhex(cache.contents.held_out_bound)  # decoding may not give the text back
-        own = [each for each in Corpus(config.data) if split.side_digest(each) <= bound]
+        copies = cache.contents.copies
+        own = [each for each in Corpus(config.data) if split.side_digest(each, copies) <= bound]
     pairs = [each for each in own if isinstance(each, Pair)]
     if not own and (held_out := cache.held_out(_MOST_REFERENCE_TOKENS)):
         rows = np.split(held_out.tokens, held_out.ends[:-1])
@@ -89,14 +91,15 @@ def batch_of_texts(
     tokenizer: Tokenizer, texts: Sequence[str], window: int, prompts: Sequence[str] | None = None
 ) -> Batch:
     """Returns a batch with one row for each text, or each pair, tokenized as in training."""
+    trimmed = tokenizer.conventions.trimmed if prompts is None else trim
     is_list = isinstance(texts, Iterable) and not isinstance(texts, str)
-    if not (is_list and (texts := [check_value("A text", x, str).strip() for x in texts])):
+    if not (is_list and (texts := [trimmed(check_value("A text", x, str)) for x in texts])):
         raise InputError("Give a list of one text or more.")
     given: Sequence[Document] = texts
     if prompts is not None:
         if isinstance(prompts, str) or len(prompts) != len(texts):
             raise InputError(f"Give a list with a prompt for each of the {len(texts)} texts.")
-        given = list(map(Pair, (check_value("A prompt", x, str).strip() for x in prompts), texts))
+        given = list(map(Pair, (trim(check_value("A prompt", x, str)) for x in prompts), texts))
     documents = _tokenized(tokenizer, given)
     for number, size in enumerate(np.diff(documents.ends, prepend=0), start=1):
         if size > window:

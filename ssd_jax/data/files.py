@@ -1,27 +1,29 @@
 """Reads a file of any format as records, a few at a time."""
 
-import csv
 import itertools
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from ssd_jax.data import objects
+from ssd_jax.data import objects, text_files
 from ssd_jax.data.tables import read_table
-from ssd_jax.data.text_files import Record, check_length, find_column, format_of, read_lines
+from ssd_jax.data.text_files import Cell, Record, check_length, find_column, format_of, read_lines
 from ssd_jax.utils.errors import InputError
 from ssd_jax.utils.files import user_path
 
 JSON, JSON_LINES, TABLES, PARQUET = ".json", (".jsonl", ".ndjson"), (".csv", ".tsv"), ".parquet"
 _STRUCTURED = (JSON, *JSON_LINES, *TABLES, PARQUET)
 SUFFIXES = (".txt", ".text", ".md", *_STRUCTURED)
-_OTHER_FORMATS = (".xlsx", ".xls", ".docx", ".pdf", ".arrow", ".parquet.gz")
-_ARCHIVES = (".zip", ".tar", ".tgz", ".xz", ".bz2", ".zst")
-_FORMATS = "Use plain text, .json, .jsonl, .csv or .tsv, gzipped or not, or .parquet."
-_LINES_LOOKED_AT = 20
+_OTHER_FORMATS = (".xlsx", ".xls", ".docx", ".pdf", ".arrow")
+_ARCHIVES = (".zip", ".tar", ".tgz", ".7z", ".rar", ".lz4")
+_FORMATS = (
+    "Use plain text, .json, .jsonl, .csv or .tsv, which may be compressed as .gz, .bz2, .xz or "
+    ".zst, or use .parquet."
+)
 # The Diffusion-LM authors' form of E2E: "name : Aromi | food : Italian||Aromi serves ...".
-_ATTRIBUTES_AND_TEXT = re.compile(r"([^|:]+:[^|]*(?:\|[^|:]+:[^|]*)*)\|\|(.*)")
+ATTRIBUTES_AND_TEXT = re.compile(r"([^|:]+:[^|]*(?:\|[^|:]+:[^|]*)*)\|\|(.*)")
+_ATTRIBUTES = "mr"  # their column in E2E's own files
 
 
 class Reading(NamedTuple):
@@ -30,10 +32,18 @@ class Reading(NamedTuple):
     format: str = "auto"
     quoting: str = "auto"
     text_unit: str = "line"
+    separators: tuple[str, ...] = ("<|endoftext|>", "<|end_of_text|>")  # lines between documents
 
     def format_of(self, path: Path) -> str:
         suffix = format_of(path)
-        return suffix if suffix in _STRUCTURED or self.format == "auto" else f".{self.format}"
+        if suffix in _STRUCTURED:
+            return suffix
+        return ".text" if self.format == "auto" else f".{self.format}"
+
+    def with_column(self, column: str) -> "Reading":
+        """To name the column mr is to ask for attributes||text, as no other text file has it."""
+        is_asked = self.format == "auto" and column == _ATTRIBUTES
+        return self._replace(format="attributes") if is_asked else self
 
     def acting_on(self, paths: Sequence[Path]) -> "Reading":
         """Resets each setting that would change nothing for these files."""
@@ -71,80 +81,115 @@ def read_records(
 
     With `lists`, that column may hold a JSON list of texts, which gives a record for each.
     """
-    if format_of(path) in (*_OTHER_FORMATS, *_ARCHIVES):
-        raise InputError(f"{path}: {format_of(path)} files can't be read. {_FORMATS}")
-    suffix = reading.format_of(path)
+    for value, fields, place, column in read_cells(path, columns, reading):
+        for text in value if lists and value and isinstance(value, list) else [value]:
+            yield Record(objects.as_text(text, column, place), fields, place)
+
+
+def read_cells(path: Path, columns: Sequence[str], reading: Reading = USUAL) -> Iterator[Cell]:
+    """Like `read_records`, but a value may be anything that the file's format can hold."""
+    _check_readable(path)
+    suffix = reading.with_column(columns[0] if columns else "").format_of(path)
     if suffix == PARQUET:
-        return objects.records_of(objects.parquet_rows(path), columns, lists, has_nulls=True)
+        return objects.cells_of(objects.parquet_rows(path), columns, has_nulls=True)
     if suffix in (JSON, *JSON_LINES):
         rows = objects.json_rows(path, columns) if suffix == JSON else objects.json_lines(path)
-        return objects.records_of(rows, columns, lists)
+        return objects.cells_of(rows, columns)
     if suffix in TABLES:
         return read_table(path, columns, suffix == ".tsv", reading.quoting)
+    if suffix == ".attributes":
+        return _attributes_and_texts(path, columns)
     if reading.format == "auto" and reading.text_unit == "line":
-        filled = (line.strip() for line in read_lines(path) if not line.isspace())
-        first = list(itertools.islice(filled, _LINES_LOOKED_AT))
-        if all(map(_ATTRIBUTES_AND_TEXT.fullmatch, first)):
-            return _attributes_and_texts(path, columns)
-        if likely := _likely_format(first, columns):
-            name, ending = likely
+        _refuse_ambiguous(path, columns)
+    return _plain_text(path, reading)
+
+
+def parallel_lines(prompts: Path, responses: Path) -> Iterator[tuple[str, str]]:
+    """Pairs each line of one file with the same line of the other. Blank lines count."""
+    counts, filled = [], 0
+    for path in (prompts, responses):
+        _check_readable(path)
+        if format_of(path) in _STRUCTURED:
             raise InputError(
-                f"{path} looks like {name}. To read it so, end its name in .{ending}, or set "
-                f"data.format (or --format) to {ending}. To read it as it is, set that to text."
+                f"data.prompt_path pairs the lines of two text files, and {path} is not one. "
+                "For a table or JSON, set data.prompt_column instead."
             )
-    return _plain_text(path, reading.text_unit)
+        for count, line in enumerate(read_lines(path), start=1):
+            filled = filled if line.isspace() else max(filled, count)
+        counts.append(count)
+    if filled > min(counts):
+        raise InputError(
+            f"{prompts} has {counts[0]:,} lines, and {responses} has {counts[1]:,}. "
+            "Each prompt needs its response on the same line of the other file."
+        )
+    return itertools.islice(zip(read_lines(prompts), read_lines(responses), strict=False), filled)
 
 
-def _likely_format(lines: Sequence[str], columns: Sequence[str]) -> tuple[str, str] | None:
-    """The name and the ending of the format that a text file's first lines are in, if any."""
-    is_row = [re.match(r'[{\[]\s*"', line) and objects.is_json(line) for line in lines]
-    if 2 * sum(map(bool, is_row)) > len(lines):
-        return "JSON Lines", "jsonl"
-    if re.match(r'\[\s*\{\s*"|\[\s*"[^"]*",|\[\n"|\{\n"', "\n".join(x[:500] for x in lines[:3])):
-        return "JSON", "json"
-    for delimiter in "\t,;|" if len(lines) > 1 else "":
-        quoting: Any = csv.QUOTE_NONE if delimiter == "\t" else csv.QUOTE_MINIMAL
-        header, *rows = csv.reader((x[:5000] for x in lines), delimiter=delimiter, quoting=quoting)
-        if len(header) < 2 or not rows:
-            continue
-        is_even = all(len(x) == len(header) for x in rows)
-        is_numbered = all(x[0].isdecimal() for x in rows)
-        has_names = len(rows) > 1 and all(x.isascii() and x.isidentifier() for x in header)
-        has_column = find_column(header, columns) and max(map(len, header)) <= 40
-        if has_column or (is_even and (delimiter == "\t" or is_numbered or has_names)):
-            ending = "tsv" if delimiter == "\t" else "csv"
-            return "a table, whose first row must name its columns", ending
-    return None
+def _check_readable(path: Path) -> None:
+    suffix = format_of(path)
+    if suffix in (*_OTHER_FORMATS, *_ARCHIVES) or suffix.startswith(f"{PARQUET}."):
+        raise InputError(f"{path}: {suffix} files can't be read. {_FORMATS}")
 
 
-def _attributes_and_texts(path: Path, columns: Sequence[str]) -> Iterator[Record]:
+def _refuse_ambiguous(path: Path, columns: Sequence[str]) -> None:
+    """A text file that opens as JSON does, or with a header of the wanted column, may be either."""
+    filled = filter(None, map(str.strip, read_lines(path)))
+    first, second = next(filled), next(filled, "")
+    names = [name.strip('"') for name in re.split(r"[\t,;|]", first)]
+    if re.match(r'[{\[]\s*"', first) and objects.is_json(first):
+        name, ending = "JSON Lines", "jsonl"
+    elif re.match(r'\[\s*\{\s*("|$)|[{\[]\n"', f"{first}\n{second}"):
+        name, ending = "JSON", "json"
+    elif second and len(names) > 1 and max(map(len, names)) <= 40 and find_column(names, columns):
+        name, ending = "a table", "tsv" if "\t" in first else "csv"
+    else:
+        return
+    raise InputError(
+        f"{path} looks like {name}. To read it so, end its name in .{ending}, or set "
+        f"data.format (or --format) to {ending}. To read it as it is, set that to text."
+    )
+
+
+def _attributes_and_texts(path: Path, columns: Sequence[str]) -> Iterator[Cell]:
     """The attributes get the column and the spelling that they have in E2E's own files."""
-    for line, _, place in _plain_text(path, "line"):
-        if not (parts := _ATTRIBUTES_AND_TEXT.fullmatch(line.strip())):
-            raise InputError(
-                f"{place} isn't of the form field : value | ...||text, as the first lines are. "
-                "To read the file as it is, set data.format (or --format) to text."
-            )
+    for line, _, place, _ in _plain_text(path, Reading(separators=())):
+        if not (parts := ATTRIBUTES_AND_TEXT.fullmatch(line.strip())):
+            raise InputError(f"{place} isn't of the form field : value | ...||text.")
         pairs = (each.partition(":") for each in parts[1].split("|"))
         attributes = ", ".join(f"{field.strip()}[{value.strip()}]" for field, _, value in pairs)
-        if find_column(["mr"], columns):
-            yield Record(attributes, {"ref": parts[2].strip()}, place)
+        if find_column([_ATTRIBUTES], columns):
+            yield Cell(attributes, {"ref": parts[2].strip()}, place, _ATTRIBUTES)
         else:
-            yield Record(parts[2].strip(), {"mr": attributes}, place)
+            yield Cell(parts[2].strip(), {_ATTRIBUTES: attributes}, place, "ref")
 
 
-def _plain_text(path: Path, text_unit: str) -> Iterator[Record]:
-    lines = enumerate(read_lines(path), start=1)
-    if text_unit == "line":
-        filled = ((n, line.removesuffix("\n")) for n, line in lines if not line.isspace())
-        yield from (Record(line, {}, f"{path}, line {n}") for n, line in filled)
+def _plain_text(path: Path, reading: Reading) -> Iterator[Cell]:
+    unit, lines = reading.text_unit, enumerate(read_lines(path), start=1)
+
+    def is_gap(line: str) -> bool:
+        return line.strip() in reading.separators or (unit != "file" and line.isspace())
+
+    if unit == "line" and not _has_separator(path, reading):
+        filled = ((n, line.removesuffix("\n")) for n, line in lines if not is_gap(line))
+        yield from (Cell(line, {}, f"{path}, line {n}", "text") for n, line in filled)
         return
-    units = itertools.groupby(lines, lambda each: text_unit == "paragraph" and each[1].isspace())
-    for is_gap, unit in units:
+    unit = "file" if unit == "line" else unit
+    for is_between, document in itertools.groupby(lines, lambda each: is_gap(each[1])):
         kept, size = [], 0
-        for each in unit:
+        for each in () if is_between else document:
             kept.append(each)
             size += len(each[1])
-            check_length(f"With data.text_unit={text_unit}, {path}", size)
-        if not is_gap:
-            yield Record("".join(line for _, line in kept), {}, f"{path}, line {kept[0][0]}")
+            check_length(f"With data.text_unit={reading.text_unit}, {path}", size)
+        if (text := "".join(line for _, line in kept)).strip():
+            yield Cell(text.removesuffix("\n"), {}, f"{path}, line {kept[0][0]}", "text")
+
+
+def _has_separator(path: Path, reading: Reading) -> bool:
+    """Looks only as far as the longest document would reach."""
+    size = 0
+    for line in read_lines(path):
+        if line.strip() in reading.separators:
+            return True
+        if (size := size + len(line)) > text_files.MAX_CHARACTERS:
+            break
+    return False

@@ -41,6 +41,7 @@ def read_attributes(
     reading: Reading = USUAL,
     split: Callable[[str], list[str]] = split_words,
 ) -> Iterator[Labelled]:
+    reading = reading.with_column(attribute_column)
     for text, fields, place in read_records(path, [text_column], reading):
         if (name := find_column(fields, [attribute_column])) is None:
             raise no_column(place, list(fields), [attribute_column])

@@ -2,11 +2,12 @@
 
 import itertools
 import json
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
-from ssd_jax.data.text_files import Record, check_length, find_column, no_column, read_lines
+from ssd_jax.data.text_files import Cell, check_length, find_column, no_column, read_lines
 from ssd_jax.utils.errors import InputError, explained
 
 MAX_JSON_CHARACTERS = 5 * 10**8  # of one value, which is parsed whole
@@ -16,10 +17,25 @@ _PARQUET_ROWS = 256  # read at a time
 Rows = Iterator[tuple[str, Any]]  # each row's place, and its value
 
 
+class _Decimal(float):
+    """A number that remembers how the file spells it, since 1.50 as an answer is not 1.5."""
+
+    spelling: str
+
+    @classmethod
+    def parse(cls, spelling: str) -> Self:
+        number = cls(spelling)
+        number.spelling = spelling
+        return number
+
+
+_DECODER = json.JSONDecoder(parse_float=_Decimal.parse)
+
+
 def parse_json(source: object, first_line: int, text: str) -> Any:
     """Parses `text`, which begins at that line of `source`."""
     try:
-        value = json.loads(text.rstrip())
+        value = _DECODER.decode(text.rstrip())
     except json.JSONDecodeError as error:
         line = first_line + error.lineno - 1
         raise InputError(f"{source}, line {line} is not JSON ({error.msg}).") from None
@@ -90,6 +106,8 @@ def _entries(whole: Any, columns: Sequence[str]) -> Iterable[Any]:
     if isinstance(first, dict) and "text" not in first:  # pandas keys each column by the index
         if all(isinstance(x, dict) and x.keys() == first.keys() for x in values):
             return ({column: x[key] for column, x in whole.items()} for key in first)
+    elif is_conversation(first):
+        return [whole]
     elif all(isinstance(x, list) and len(x) == len(values[0]) for x in values):
         return (dict(zip(whole, row, strict=True)) for row in zip(*values, strict=True))
     return [whole]
@@ -106,9 +124,19 @@ def parquet_rows(path: Path) -> Rows:
         yield from ((f"{path}, row {n}", row) for n, row in enumerate(rows, start=1))
 
 
-def as_text(value: Any, name: str, place: str) -> str:
-    """Checks a field's text. It may be nested, as in RealToxicityPrompts: {"text": "..."}."""
+def is_conversation(value: Any) -> bool:
+    first = value[0] if isinstance(value, list) and value else None
+    return isinstance(first, dict) and ("role" in first or first.keys() >= {"from", "value"})
+
+
+def as_text(value: Any, name: str, place: str, numbers: bool = False) -> str:
+    """Checks a field's text. It may be nested, as in RealToxicityPrompts: {"text": "..."}.
+
+    With `numbers`, as for an answer, a number, true or false is the text that spells it.
+    """
     text = value.get("text", value) if isinstance(value, dict) else value
+    if numbers and (isinstance(text, int) or (isinstance(text, float) and math.isfinite(text))):
+        return text.spelling if isinstance(text, _Decimal) else json.dumps(text)
     if not isinstance(text, str):
         shown = json.dumps(text, default=repr)[:40]
         raise InputError(f"{place}: {name!r} must be a string, not {shown}.")
@@ -133,14 +161,15 @@ def with_nested(fields: dict[str, Any], columns: Sequence[str]) -> dict[str, Any
     return spread
 
 
-def records_of(
-    rows: Iterable[tuple[str, Any]], columns: Sequence[str], lists: bool, has_nulls: bool = False
-) -> Iterator[Record]:
+def cells_of(
+    rows: Iterable[tuple[str, Any]], columns: Sequence[str], has_nulls: bool = False
+) -> Iterator[Cell]:
     """With `has_nulls`, as in a table, a null stands for an empty cell."""
     for place, fields in rows:
-        fields = [fields] if isinstance(fields, str) else fields
         if isinstance(fields, list) and [type(each) for each in fields] == [str]:
-            fields = {columns[0]: fields[0]}  # as the Diffusion-LM authors keep ROCStories
+            fields = fields[0]  # as the Diffusion-LM authors keep ROCStories
+        if isinstance(fields, str) or is_conversation(fields):
+            fields = {columns[0]: fields}
         if not isinstance(fields, dict):
             raise InputError(f'{place} must be an object, such as {{"{columns[0]}": "..."}}.')
         name = find_column(fields := with_nested(fields, columns), columns)
@@ -149,6 +178,4 @@ def records_of(
         value = fields.pop(name)
         if isinstance(value, dict):
             fields |= {f"{name}.{key}": x for key, x in value.items() if key != "text"}
-        value = "" if value is None and has_nulls else value
-        for text in value if lists and value and isinstance(value, list) else [value]:
-            yield Record(as_text(text, name, place), fields, place)
+        yield Cell("" if value is None and has_nulls else value, fields, place, name)

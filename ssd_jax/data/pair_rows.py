@@ -16,7 +16,8 @@ def fitted(tokens: Integer[np.ndarray, " n"], window: int) -> tuple[Integer[np.n
     The prompt loses its start until the pair fits or the prompt has half of the window. Then the
     response loses its end.
     """
-    response = 2 + int(np.argmax(tokens[1:] == tokens[0]))
+    # A chat template may put start tokens in the prompt, and the end token may be one too.
+    response = 1 + int(np.flatnonzero(tokens[:-1] == tokens[0])[-1])
     cut = max(min(len(tokens) - window, response - max(window // 2, 2)), 0)
     return np.append(tokens[0], tokens[1 + cut :])[:window], response - cut
 

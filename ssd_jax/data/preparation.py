@@ -1,5 +1,6 @@
 """Brings a corpus's token cache up to date, by creating, resuming or reusing it."""
 
+import contextlib
 import dataclasses
 import hashlib
 import itertools
@@ -15,12 +16,12 @@ import numpy as np
 from ssd_jax.config.rules import stored_spelling, updated
 from ssd_jax.config.sections import Config, TokenizerConfig
 from ssd_jax.data import split
-from ssd_jax.data.cache import LOCK, Contents, TokenCache
+from ssd_jax.data.cache import LOCK, SUBFOLDERS, Contents, DamagedCache, TokenCache, record_checksum
 from ssd_jax.data.files import local_path
 from ssd_jax.data.pairs import Document, encode_documents, texts_of
 from ssd_jax.data.sources import Corpus, has_source
 from ssd_jax.data.tokenizer import Tokenizer
-from ssd_jax.data.tokenizer_training import build_tokenizer
+from ssd_jax.data.tokenizer_training import build_tokenizer, sample_of
 from ssd_jax.utils.caches import cache_folder
 from ssd_jax.utils.errors import InputError, explained
 
@@ -53,8 +54,8 @@ def _warn_of_unknown_words(cache: TokenCache) -> None:
     if (unknown := cache.tokenizer.unknown_id) is None:
         return
     tokens, ends = cache.training()
-    latest = tokens[-_TOKENS_LOOKED_AT:]  # the tokenizer was trained on the earliest
-    share = np.mean(latest == unknown) * len(tokens) / max(len(tokens) - 2 * len(ends), 1)
+    spread = tokens[:: 1 + len(tokens) // _TOKENS_LOOKED_AT]
+    share = np.mean(spread == unknown) * len(tokens) / max(len(tokens) - 2 * len(ends), 1)
     if share > _MOST_UNKNOWN:
         remedy = "Lower tokenizer.min_count, raise tokenizer.vocab_size, or set tokenizer.kind=bpe."
         if not cache.contents.trained_with:
@@ -63,9 +64,9 @@ def _warn_of_unknown_words(cache: TokenCache) -> None:
 
 
 def _up_to_date(config: Config, tokenizer: Tokenizer | None, overwrite: bool) -> TokenCache:
-    folder = _folder(config)
+    folder = _folder_for_reader(_folder(config), config, overwrite)
     TokenCache.check_free(folder)
-    cache = None if overwrite else TokenCache.open(folder)
+    cache = None if overwrite else _open(folder, config)
     if cache and cache.contents.finished and not has_source(config.data):
         _refuse_if_named(config, _settings_mismatch(cache, config, tokenizer))
         return cache
@@ -80,7 +81,8 @@ def _up_to_date(config: Config, tokenizer: Tokenizer | None, overwrite: bool) ->
         folder.mkdir(parents=True, exist_ok=True)
         lock = _lock(folder)
     with lock:
-        cache = None if overwrite else TokenCache.open(folder)
+        if not overwrite and _contents(folder) != (cache and cache.contents):
+            cache = _open(folder, config)  # another process has written meanwhile
         try:
             return _update(folder, cache, corpus, stamp, config, tokenizer)
         except OSError as error:
@@ -105,6 +107,33 @@ def _folder(config: Config) -> Path:
     )
 
 
+def _folder_for_reader(folder: Path, config: Config, overwrite: bool) -> Path:
+    """Earlier releases read and split text otherwise, and their runs still need their caches."""
+    version = config.data.reader_version
+    if (inside := folder / SUBFOLDERS[version]).exists():
+        return inside
+    found = _contents(folder)
+    is_others = found and (found.copies == "exact") != (version == 1)
+    return inside if is_others and has_source(config.data) and not overwrite else folder
+
+
+def _contents(folder: Path) -> Contents | None:
+    with contextlib.suppress(DamagedCache):
+        return TokenCache.contents_of(folder)
+    return None
+
+
+def _open(folder: Path, config: Config) -> TokenCache | None:
+    """A damaged cache counts as none, unless it is the user's own."""
+    try:
+        return TokenCache.open(folder)
+    except DamagedCache as error:
+        if config.data.cache:
+            raise
+        log.info("Tokenizing again, since the cache is damaged: %s.", error.__cause__)
+        return None
+
+
 def _lock(folder: Path) -> filelock.AcquireReturnProxy:
     lock = filelock.FileLock(folder / LOCK)
     try:
@@ -120,12 +149,20 @@ def _settings_mismatch(cache: TokenCache, config: Config, tokenizer: Tokenizer |
         return f"it has data.validation_fraction={cache.contents.validation_fraction}"
     if cache.contents.has_prompts != bool(config.data.prompt_column):
         return f"it was made {'with' if cache.contents.has_prompts else 'without'} a prompt_column"
+    if config.data.reader_version == 1 and cache.contents.copies != "exact":
+        return "it holds out other documents than this run did when an earlier release began it"
     if tokenizer:
         is_same = tokenizer.digest == cache.tokenizer.digest
+        is_same &= cache.contents.template_checksum in (None, _template_checksum(tokenizer))
     else:
         theirs = cache.contents.trained_with  # an older one may lack fields
         is_same = theirs is not None and updated(TokenizerConfig(), theirs) == config.tokenizer
     return "" if is_same else "it has another tokenizer"
+
+
+def _template_checksum(tokenizer: Tokenizer) -> int:
+    conventions = tokenizer.conventions
+    return record_checksum([conventions.chat_template, sorted(conventions.template_tokens)])
 
 
 def _refuse_if_named(config: Config, difference: str) -> None:
@@ -146,19 +183,43 @@ def _update(
 ) -> TokenCache:
     if cache and cache.document_count:
         if not (difference := _settings_mismatch(cache, config, tokenizer)):
-            if _resume(cache, corpus, stamp):
+            if cache.contents.finished and cache.contents.stamp == stamp:
                 return cache
-            difference = "the text has changed"
-        _refuse_if_named(config, difference)
-        log.info("Tokenizing again, since %s.", difference)
+            if not (rest := _unread(cache, corpus)):
+                difference = "the text has changed"
+            elif _keeps_its_plan(cache, corpus, stamp, config, tokenizer):
+                cache.tokenizer = tokenizer or cache.tokenizer
+                cache.commit(stamp=stamp)
+                _fill(cache, *rest)
+                return cache
+        _refuse_if_named(config, difference)  # with none, it is unfinished, so no run has used it
+        log.info("Tokenizing again, since %s.", difference or "the later text has changed")
 
-    documents = iter(corpus)
-    opening = split.opening(documents)
-    bound = corpus.held_out_bound(opening)
+    contents, tokenizer, documents = _plan(corpus, stamp, config, tokenizer)
+    cache = TokenCache.create(folder, contents, tokenizer)
+    _fill(cache, documents, split.Fingerprint())
+    return cache
+
+
+def _plan(
+    corpus: Corpus, stamp: str, config: Config, tokenizer: Tokenizer | None
+) -> tuple[Contents, Tokenizer, Iterator[Document]]:
+    """Chooses a new cache's split and its tokenizer. Also returns the documents to put in it."""
+    copies, rest = split.copies_for(config.data, tokenizer), iter(corpus)
+    opening = split.opening(rest)
+    documents: Iterator[Document] = itertools.chain(opening, rest)
+    if config.data.swap_fields:
+        bound = corpus.held_out_bound(opening)
+    else:
+        bound = split.held_out_bound(opening, config.data.held_out_fraction, copies)
     trained_with = None if tokenizer else dataclasses.asdict(config.tokenizer)
     if tokenizer is None:
-        training = (each for each in opening if split.side_digest(each) > bound)
-        tokenizer = build_tokenizer(config.tokenizer, [x for y in training for x in texts_of(y)])
+        more = list(itertools.islice(rest, 1))
+        whole = itertools.chain(opening, more, rest)
+        training = (each for each in whole if split.side_digest(each, copies) > bound)
+        texts = sample_of(text for each in training for text in texts_of(each))
+        tokenizer = build_tokenizer(config.tokenizer, texts)
+        documents = iter(corpus if more else opening)
     contents = Contents(
         stamp=stamp,
         validation_fraction=config.data.held_out_fraction,
@@ -168,25 +229,34 @@ def _update(
         end_id=tokenizer.end_id,
         tokenizer_digest=tokenizer.digest,
         has_prompts=bool(config.data.prompt_column),
+        copies=copies,
+        template_checksum=_template_checksum(tokenizer),
     )
-    cache = TokenCache.create(folder, contents, tokenizer)
-    _fill(cache, itertools.chain(opening, documents), split.Fingerprint())
-    return cache
+    return contents, tokenizer, documents
 
 
-def _resume(cache: TokenCache, corpus: Corpus, stamp: str) -> bool:
-    """Finishes the cache and returns True, or returns False if the corpus's text has changed."""
+def _unread(
+    cache: TokenCache, corpus: Corpus
+) -> tuple[Iterator[Document], split.Fingerprint] | None:
+    """The documents that the cache lacks, and a hash of the rest, or None if those changed."""
     contents = cache.contents
-    if contents.finished and contents.stamp == stamp:
-        return True
     log.info(f"Checking the {cache.document_count:,} documents in {cache.folder}.")
     documents = iter(corpus)
     so_far = split.Fingerprint(itertools.islice(documents, cache.document_count))
     if str(so_far) != contents.fingerprint or (contents.finished and next(documents, None)):
-        return False
-    cache.commit(stamp=stamp)
-    _fill(cache, documents, so_far)
-    return True
+        return None
+    return documents, so_far
+
+
+def _keeps_its_plan(
+    cache: TokenCache, corpus: Corpus, stamp: str, config: Config, tokenizer: Tokenizer | None
+) -> bool:
+    """The split and the tokenizer also depend on text that an unfinished cache hasn't reached."""
+    old = cache.contents
+    if old.finished or old.stamp == stamp:
+        return True
+    new = _plan(corpus, stamp, config, tokenizer)[0]
+    return (old.held_out_bound, old.tokenizer_digest) == (new.held_out_bound, new.tokenizer_digest)
 
 
 def _fill(cache: TokenCache, documents: Iterator[Document], so_far: split.Fingerprint) -> None:
@@ -202,7 +272,7 @@ def _fill(cache: TokenCache, documents: Iterator[Document], so_far: split.Finger
         while chunk:
             coming = thread.submit(encode_next)
             digests = [so_far.add(document) for document in chunk]
-            sides = list(map(split.side_digest, chunk)) if cache.contents.has_prompts else digests
+            sides = [split.side_digest(each, cache.contents.copies) for each in chunk]
             cache.append(encoded, digests, sides)
             cache.commit(fingerprint=str(so_far))
             if time.monotonic() - reported > _SECONDS_BETWEEN_REPORTS:

@@ -5,7 +5,8 @@ from pathlib import Path
 
 import numpy as np
 
-from ssd_jax.data.files import USUAL, Reading, read_records
+from ssd_jax.data import columns
+from ssd_jax.data.files import USUAL, Reading, read_cells, read_records
 from ssd_jax.data.text_files import Record, check_size
 from ssd_jax.data.tokenizer import Tokenizer
 from ssd_jax.utils.errors import InputError
@@ -18,7 +19,10 @@ def read_prompts(path: Path, reading: Reading = USUAL, column: str | None = None
     if not path.exists():
         raise InputError(f"There is no file {path}. For one prompt, use --prompt.")
     check_size([path])
-    records = list(read_records(path, [column] if column else [*PROMPT_COLUMNS, "text"], reading))
+    if column:
+        records = list(_in_column(path, reading, column))
+    else:
+        records = list(read_records(path, [*PROMPT_COLUMNS, "text"], reading))
     if not records:
         raise InputError(f"{path} has no prompts.")
     if not column:
@@ -29,6 +33,16 @@ def read_prompts(path: Path, reading: Reading = USUAL, column: str | None = None
         agreed = {k: x for k, x in first.other_fields.items() if k in fields and fields[k] == x}
         distinct[text] = first._replace(other_fields=agreed)
     return list(distinct.values())
+
+
+def _in_column(path: Path, reading: Reading, column: str) -> Iterator[Record]:
+    """The prompts as training reads them, which may be of several columns, or conversations."""
+    cells = read_cells(path, [column, column.partition(",")[0]], reading)
+    if "," not in column:
+        return (Record(columns.prompt_in(x), x.other_fields, x.place) for x in cells)
+    rows = [x._replace(value="", other_fields={x.column: x.value, **x.other_fields}) for x in cells]
+    pairs = zip(rows, columns.pairs_in(rows, column), strict=True)
+    return (Record(prompt, row.other_fields, row.place) for row, (prompt, _) in pairs)
 
 
 def cut_prompts(

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import glob
 import hashlib
 import itertools
 import logging
@@ -16,18 +15,13 @@ from typing import Any
 
 from ssd_jax.config.rules import changed_fields
 from ssd_jax.config.sections import DataConfig
-from ssd_jax.data import split
-from ssd_jax.data.files import JSON, SUFFIXES, Reading, local_path, read_records
-from ssd_jax.data.objects import as_text, with_nested
+from ssd_jax.data import columns, earlier_reading, split
+from ssd_jax.data.conventions import trim
+from ssd_jax.data.conversations import Conversation
+from ssd_jax.data.files import JSON, JSON_LINES, PARQUET, Reading, parallel_lines, read_cells
+from ssd_jax.data.folders import find_files, listed, without_copies
 from ssd_jax.data.pairs import Document, Pair, swapped, values_of
-from ssd_jax.data.text_files import (
-    Record,
-    check_size,
-    find_column,
-    format_of,
-    is_gzipped,
-    no_column,
-)
+from ssd_jax.data.text_files import check_size
 from ssd_jax.data.tfds import TfdsDataset
 from ssd_jax.data.toy import toy_corpus
 from ssd_jax.utils.caches import cache_folder
@@ -36,7 +30,7 @@ from ssd_jax.utils.files import user_path
 
 log = logging.getLogger(__name__)
 
-_LATER_SETTINGS = "format", "quoting", "prompt_column", "swap_fields"
+_LATER_SETTINGS = "format", "quoting", "prompt_column", "swap_fields", "prompt_path"
 _MOST_HELD_OUT = 10**6
 
 
@@ -53,16 +47,51 @@ class Corpus:
         self._config = config
         self.reading = Reading(config.format, config.quoting, config.text_unit)
         self._tfds = TfdsDataset(config) if config.tfds and not config.path else None
+        self._is_earlier, self._copies = config.reader_version == 1, split.copies_for(config)
 
     @functools.cached_property
     def files(self) -> list[Path]:
+        """The files of text or of responses. None is also in the user's held-out set."""
         config, files = self._config, []
         if config.path:
-            files = find_files(config.path)
+            files = _find(config, config.path)
         elif config.url and not self._tfds:
             files = [_download(config.url)]
+        if config.prompt_path:  # a folder may hold both sides
+            files = [x for x in files if not any(map(x.samefile, self._prompt_files))] or files
+        files = self._not_held_out(files, config.validation_path, config.validation_prompt_path)
         self.reading.check_applies(files)
+        if config.path and files != [user_path(config.path)]:
+            log.info(f"The files of {config.path} are: {listed(files)}.")
         return self._tfds.files() if self._tfds else files
+
+    @functools.cached_property
+    def _prompt_files(self) -> list[Path]:
+        if not self._config.prompt_path:
+            return []
+        with located("data.prompt_path"):
+            files = find_files(self._config.prompt_path)
+        return self._not_held_out(files, self._config.validation_prompt_path)
+
+    def _not_held_out(self, files: list[Path], *patterns: str) -> list[Path]:
+        with located("data.validation_path"):
+            held_out = [x for each in patterns if each for x in _find(self._config, each)]
+        kept = without_copies(files, held_out)
+        if not (both := sorted(set(files) - set(kept))):
+            return files
+        if self._is_earlier:
+            log.warning(
+                f"This run has trained on {listed(both)} from its start, so its held-out scores "
+                "are too good. A new run would leave that out of training."
+            )
+            return files
+        if not kept:
+            raise InputError(
+                f"Nothing is left to train on, since data.validation_path holds out {listed(both)}"
+                ". Give it other text, or unset it to hold out data.validation_fraction."
+            )
+        log.info(f"Held out, and so not trained on: {listed(both)}.")
+        return kept
 
     @property
     def address(self) -> list[Any]:
@@ -73,12 +102,16 @@ class Corpus:
         source = path or tfds or config.url or config.toy_documents
         # Later settings count only off their defaults, so that older caches are still found.
         later = {k: x for k, x in changed_fields(config).items() if k in _LATER_SETTINGS}
+        if config.prompt_path:
+            later["prompt_path"] = str(user_path(config.prompt_path).resolve())
         return [source, config.column, config.text_unit, *later.items()]
 
     def stamp(self) -> str:
         """A hash of the files' paths, sizes and times, to detect changes without reading."""
-        stats = [(str(x.resolve()), x.stat().st_size, x.stat().st_ctime_ns) for x in self.files]
-        return hashlib.sha256(ascii([self.address, stats]).encode()).hexdigest()
+        files = [*self.files, *self._prompt_files]
+        stats = [(str(x.resolve()), x.stat().st_size, x.stat().st_ctime_ns) for x in files]
+        version = [] if self._is_earlier else [self._config.reader_version]
+        return hashlib.sha256(ascii([self.address, stats, *version]).encode()).hexdigest()
 
     def __iter__(self) -> Iterator[Document]:
         if not self._config.swap_fields:
@@ -87,18 +120,19 @@ class Corpus:
         (values, bound), rng = self._before_swapping, random.Random(0)
         for pair in self._documents():
             changed = swapped(pair, values, rng)  # type: ignore[arg-type]
-            yield pair if min(map(split.side_digest, (pair, changed))) <= bound else changed
+            sides = (split.side_digest(each, self._copies) for each in (pair, changed))
+            yield pair if min(sides) <= bound else changed
 
     def held_out_bound(self, opening: Sequence[Document]) -> bytes:
         """Swapping changes no held-out pair, and moves none from one side to the other."""
         if self._config.swap_fields:
             return self._before_swapping[1]
-        return split.held_out_bound(opening, self._config.held_out_fraction)
+        return split.held_out_bound(opening, self._config.held_out_fraction, self._copies)
 
     @functools.cached_property
     def _before_swapping(self) -> tuple[dict[str, list[str]], bytes]:
         opening: Any = split.opening(self._documents())
-        bound = split.held_out_bound(opening, self._config.held_out_fraction)
+        bound = split.held_out_bound(opening, self._config.held_out_fraction, self._copies)
         return values_of(self._config.swap_fields, opening), bound
 
     def _documents(self) -> Iterator[Document]:
@@ -107,24 +141,43 @@ class Corpus:
             yield from self._with_text(config.tfds, self._tfds)
         elif not self.files:
             yield from toy_corpus(config.toy_documents)
+        elif config.prompt_path:
+            yield from self._parallel()
         else:
             for path in self.files:
-                records = read_records(path, [config.column], self.reading)
-                yield from self._with_text(path, map(self._texts_in, records))
+                yield from self._with_text(path, self._rows(path))
 
-    def _texts_in(self, record: Record) -> Sequence[str]:
-        """The record's prompt, if pairs are read, and then its text."""
-        if not (column := self._config.prompt_column):
-            return [record.text]
-        name = find_column(fields := with_nested(record.other_fields, [column]), [column])
-        if name is None:
-            raise no_column(record.place, [self._config.column, *fields], [column])
-        return as_text(fields[name], name, record.place), record.text
+    def _parallel(self) -> Iterator[Document]:
+        if len(self._prompt_files) != len(self.files):
+            raise InputError(
+                f"Each file of data.prompt_path ({listed(self._prompt_files)}) needs one of "
+                f"data.path ({listed(self.files)})."
+            )
+        for prompts, responses in zip(self._prompt_files, self.files, strict=True):
+            if prompts.samefile(responses):
+                raise InputError(f"data.prompt_path and data.path are both {prompts}.")
+            if len(self.files) > 1:
+                log.info(f"The prompts of {responses} are in {prompts}.")
+            yield from self._with_text(responses, parallel_lines(prompts, responses))
+
+    def _rows(self, path: Path) -> Iterator[Sequence[str]]:
+        """Each row's prompt, if pairs are read, and then its text."""
+        column, prompt_column = self._config.column, self._config.prompt_column
+        reading = self.reading.with_column(prompt_column)
+        if self._is_earlier:
+            reading = earlier_reading.reading_of(path, reading)
+        has_objects = reading.format_of(path) in (JSON, *JSON_LINES, PARQUET)
+        wanted = columns.text_columns(column, prompt_column) if has_objects else [column]
+        cells = read_cells(path, wanted, reading)
+        if prompt_column:
+            return columns.pairs_in(cells, prompt_column)
+        return ([columns.document_in(cell)] for cell in cells)
 
     def _with_text(self, place: object, rows: Iterable[Sequence[str]]) -> Iterator[Document]:
         count = blank = 0
+        trimmed = str.strip if self._is_earlier else trim
         for row in rows:
-            *prompt, text = map(str.strip, row)
+            *prompt, text = (x if isinstance(x, Conversation) else trimmed(x) for x in row)
             count, blank = count + 1, blank + (not text)
             if text:
                 yield Pair(prompt[0], text) if prompt else text
@@ -132,6 +185,10 @@ class Corpus:
             raise InputError(f"{place} has no text in the column {self._config.column!r}.")
         if blank:
             log.warning("%s: skipped %d rows that have no text.", place, blank)
+
+
+def _find(config: DataConfig, pattern: str) -> list[Path]:
+    return (earlier_reading.find_files if config.reader_version == 1 else find_files)(pattern)
 
 
 def read_documents(config: DataConfig) -> list[Any]:
@@ -143,18 +200,17 @@ def read_documents(config: DataConfig) -> list[Any]:
 
 def read_held_out(config: DataConfig) -> list[Document]:
     """The user's own held-out documents, if the config names any."""
-    own = dataclasses.replace(config, swap_fields="")
-    if config.validation_path:
+    unset: Any = dict.fromkeys(["swap_fields", "validation_path", "validation_prompt_path"], "")
+    own = dataclasses.replace(config, **unset)
+    if path := config.validation_path:
         with located("data.validation_path"):
-            acting = Reading(config.format, config.quoting).acting_on(
-                find_files(config.validation_path)
-            )
+            acting = Reading(config.format, config.quoting).acting_on(_find(config, path))
+            own = dataclasses.replace(own, format=acting.format, quoting=acting.quoting)
             return read_documents(
-                dataclasses.replace(
-                    own, path=config.validation_path, format=acting.format, quoting=acting.quoting
-                )
+                dataclasses.replace(own, path=path, prompt_path=config.validation_prompt_path)
             )
     if config.validation_split:
+        TfdsDataset(config).check_splits_are_apart()
         corpus = Corpus(dataclasses.replace(own, split=config.validation_split))
         if len(documents := list(itertools.islice(corpus, _MOST_HELD_OUT + 1))) > _MOST_HELD_OUT:
             raise InputError(
@@ -163,34 +219,6 @@ def read_held_out(config: DataConfig) -> list[Document]:
             )
         return documents
     return []
-
-
-def find_files(pattern: str, suffixes: Sequence[str] = SUFFIXES) -> list[Path]:
-    """Returns the files of a path or glob. In a folder, only those with one of `suffixes`."""
-    path = local_path(pattern, "data.path")
-    matches = [path] if path.exists() else map(Path, glob.glob(str(path), recursive=True))
-    files: set[Path] = set()
-    for match in matches:
-        files.update(_files_in(match, suffixes) if match.is_dir() else [match])
-    if not files and path.is_dir():
-        raise InputError(f"The folder {path} has no file that ends in {', '.join(suffixes)}.")
-    if not files:
-        raise InputError(f"No file, folder or glob matches {pattern}")
-    return sorted(files)
-
-
-def _files_in(folder: Path, suffixes: Sequence[str]) -> list[Path]:
-    # Unlike Path.rglob, glob leaves out hidden files and folders.
-    paths = (folder / name for name in glob.glob("**", root_dir=folder, recursive=True))
-    files = sorted(path for path in paths if path.is_file())
-    kept = [path for path in files if format_of(path) in suffixes]
-    # Beside files of another format, a .json is seldom text, and mostly describes them.
-    plain = [path for path in kept if format_of(path) != JSON or is_gzipped(path)]
-    has_text = any(path.stem.lower() != "readme" for path in plain)
-    kept = plain if has_text else sorted(set(kept) - set(plain)) or plain
-    if others := sorted(set(files) - set(kept)):
-        log.warning("Skipped %d files of other kinds, such as %s.", len(others), others[0])
-    return kept
 
 
 def _download(url: str) -> Path:

@@ -2,12 +2,22 @@
 
 import hashlib
 import math
+import re
+import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
+from typing import Literal
 
+from ssd_jax.config.sections import DataConfig
 from ssd_jax.data.pairs import Document, texts_of
+from ssd_jax.data.tokenizer import Tokenizer
 from ssd_jax.utils.errors import InputError
 
 _OPENING_DOCUMENTS, _OPENING_CHARACTERS = 10**6, 5 * 10**7
+_SPACE_BEFORE_A_MARK, _ACCENTS = re.compile(" (?=[.,;:!?])"), re.compile("[\u0300-\u036f]")
+
+# Which documents count as copies: equal ones, those that also differ in their Unicode form or their
+# spaces, or those that also differ in case and accents.
+Copies = Literal["exact", "tidied", "uncased"]
 
 
 def digest(document: Document) -> bytes:
@@ -16,9 +26,24 @@ def digest(document: Document) -> bytes:
     return hashlib.sha256(b"\xff".join(encoded)).digest()
 
 
-def side_digest(document: Document) -> bytes:
+def copies_for(config: DataConfig, tokenizer: Tokenizer | None = None) -> Copies:
+    """Texts that the run's tokenizer can't tell apart must fall on one side of the split."""
+    if config.reader_version == 1:
+        return "exact"
+    is_uncased = tokenizer is not None and tokenizer.normalized("A") == tokenizer.normalized("a")
+    # Values are swapped as the corpus is read, which knows no tokenizer.
+    return "uncased" if is_uncased and not config.swap_fields else "tidied"
+
+
+def side_digest(document: Document, copies: Copies = "exact") -> bytes:
     """Decides whether a document is held out. A prompt's responses all fall on the same side."""
-    return digest(texts_of(document)[0])
+    text = texts_of(document)[0]
+    if copies == "tidied":  # which leaves a tidy line as it is
+        text = _SPACE_BEFORE_A_MARK.sub("", " ".join(unicodedata.normalize("NFKC", text).split()))
+    elif copies == "uncased":
+        text = "".join(unicodedata.normalize("NFKD", text).casefold().split())
+        text = _ACCENTS.sub("", text)
+    return digest(text)
 
 
 class Fingerprint:
@@ -50,15 +75,17 @@ def take(documents: Iterator[Document], most: int, characters: int) -> list[Docu
 
 
 def opening(documents: Iterator[Document]) -> list[Document]:
-    """Takes the corpus's first documents, which set the split and train the tokenizer."""
+    """Takes the corpus's first documents, which set the bound of the split."""
     return take(documents, _OPENING_DOCUMENTS, _OPENING_CHARACTERS)
 
 
-def held_out_bound(documents: Sequence[Document], fraction: float) -> bytes:
+def held_out_bound(
+    documents: Sequence[Document], fraction: float, copies: Copies = "exact"
+) -> bytes:
     """Returns the largest digest to hold out. Splitting by hash keeps duplicates together."""
     if not fraction:
         return b""
-    distinct = sorted(set(map(side_digest, documents)))
+    distinct = sorted({side_digest(each, copies) for each in documents})
     if len(distinct) < 2:
         raise InputError(
             "The corpus has a single document or prompt, so none can be held out. "

@@ -1,22 +1,19 @@
 """Reads CSV and TSV files."""
 
+import collections
 import csv
-import logging
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from ssd_jax.data import text_files
-from ssd_jax.data.text_files import Record, find_column, no_column, read_lines
+from ssd_jax.data.text_files import Cell, find_column, no_column, read_lines
 from ssd_jax.utils.errors import InputError
 
-log = logging.getLogger(__name__)
-
 _SETTING = "data.quoting (or --quoting)"
-_EITHER_WAY = f"Set {_SETTING} to none if the quotes are text, or to csv if they enclose cells."
 
 
-def read_table(path: Path, columns: Sequence[str], is_tsv: bool, quoting: str) -> Iterator[Record]:
+def read_table(path: Path, columns: Sequence[str], is_tsv: bool, quoting: str) -> Iterator[Cell]:
     csv.field_size_limit(text_files.MAX_CHARACTERS)
     first_line = next((line for line in read_lines(path) if re.search(r"[^\s,;]", line)), "")
     # With one column the header has no separator, and the first of these is assumed.
@@ -43,7 +40,7 @@ def read_table(path: Path, columns: Sequence[str], is_tsv: bool, quoting: str) -
                 + (f", and set {_SETTING} to csv." if quoting == "none" else ".")
             )
         fields = dict(zip(header, cells, strict=False))
-        yield Record(fields.pop(name), fields, f"{path}, line {line}")
+        yield Cell(fields.pop(name), fields, f"{path}, line {line}", name)
 
 
 def _rows(
@@ -71,43 +68,22 @@ def _rows(
 
 
 def _quoting_of_tsv(path: Path, width: int) -> str:
-    """Spreadsheets and pandas quote a TSV's cells, and most corpora don't. The rows tell which."""
-    lines: list[str] = []  # of the row that is being read
-
-    def noted() -> Iterator[str]:
-        for line in read_lines(path):
-            lines.append(line)
-            yield line
-
-    reader = csv.reader(noted(), delimiter="\t", strict=True)
-    merged, doubtful, has_bare_quote = 0, 0, False  # the first two are line numbers
+    """Spreadsheets quote a TSV's cells, and most corpora don't. One that fits both is refused."""
+    first_quoted, needs_quoting = 0, False
+    for line, cells in _rows(path, "\t", "none", padded=False):
+        quoted = [cell for cell in cells if cell.startswith('"')]
+        first_quoted = first_quoted or line * bool(quoted)
+        needs_quoting |= len(cells) != width and any('"' in cell for cell in cells)
+        needs_quoting |= any('""' in cell[1:] for cell in quoted)
+    if not first_quoted:
+        return "none"
     try:
-        for cells in reader:
-            plain = [line.removesuffix("\n").split("\t") for line in lines if not line.isspace()]
-            has_quote, first = '"' in "".join(cells), reader.line_num - len(lines) + 1
-            fit = [len(each) == width for each in plain]
-            if plain in ([cells], []):
-                has_bare_quote |= has_quote
-            elif not all(fit) or (has_quote and '""' in "".join(lines)):
-                if not (len(fit) > 1 and width > 1 and fit[0] and fit[-1]):
-                    return "csv"
-                doubtful = doubtful or first
-            elif has_quote or len(cells) != width:
-                has_bare_quote = True
-            elif len(lines) > 1:
-                merged = merged or first
-            elif "," not in lines[0]:  # Excel quotes a cell for that
-                doubtful = doubtful or first * any(cells)
-            lines.clear()
-    except csv.Error:
+        collections.deque(_rows(path, "\t", "csv", padded=False), maxlen=0)
+    except InputError:
         return "none"
-    if has_bare_quote:
-        return "none"
-    if merged and width > 1:
+    if not needs_quoting:
         raise InputError(
-            f"{path}, line {merged} opens a double quote that a later line closes, and each of "
-            f"those lines would also do as a row. {_EITHER_WAY}"
+            f"{path}, line {first_quoted} opens a double quote that may be text, or may enclose a "
+            f"cell. Set {_SETTING} to none if quotes are text, or to csv if they enclose cells."
         )
-    if line := merged or doubtful:
-        log.warning(f"{path}, line {line}: the double quotes are taken as a cell's. {_EITHER_WAY}")
     return "csv"

@@ -1,11 +1,16 @@
 """The lines of a user's file, its format, and the records that every format is read into."""
 
+import bz2
 import gzip
+import io
+import lzma
+import os
 import zlib
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from ssd_jax.config.sections import CHAT_COLUMNS
 from ssd_jax.utils.errors import InputError
 
 MAX_BYTES = 2 * 10**9  # of input that is held in memory
@@ -18,6 +23,15 @@ class Record(NamedTuple):
     text: str
     other_fields: dict[str, Any]
     place: str = ""  # its file, and its line, row or entry there
+
+
+class Cell(NamedTuple):
+    """A record whose value is not yet known to be text."""
+
+    value: Any
+    other_fields: dict[str, Any]
+    place: str
+    column: str = ""
 
 
 def check_size(paths: Sequence[Path]) -> None:
@@ -36,21 +50,37 @@ def check_length(place: object, characters: int, most: int | None = None) -> Non
         )
 
 
-def is_gzipped(path: Path) -> bool:
-    return path.suffix.lower() == ".gz"
+def _open_zstd(path: Path) -> Any:
+    import pyarrow  # unlike the zstandard package, it notices a file that is cut short
+
+    return pyarrow.input_stream(path, compression="zstd")
+
+
+_DECOMPRESSORS: dict[str, Callable[[Path], Any]] = {
+    ".gz": gzip.open,
+    ".bz2": bz2.open,
+    ".xz": lzma.open,
+    ".zst": _open_zstd,
+    ".zstd": _open_zstd,
+}
+
+
+def is_compressed(path: Path) -> bool:
+    return path.suffix.lower() in _DECOMPRESSORS
 
 
 def format_of(path: Path) -> str:
-    """Returns the suffix that decides how the file is read, ignoring any .gz."""
-    inner = Path(path.stem if is_gzipped(path) else path).suffix.lower()
-    return inner + ".gz" * (is_gzipped(path) and inner == ".parquet")
+    """Returns the suffix that decides how the file is read, ignoring one such as .gz."""
+    inner = Path(path.stem if is_compressed(path) else path).suffix.lower()
+    return inner + path.suffix.lower() * (is_compressed(path) and inner == ".parquet")
 
 
 def read_lines(path: Path, longest: int | None = None) -> Iterator[str]:
-    """Yields the lines of a UTF-8 file, gzipped or not. An empty file is an error."""
-    number, is_blank, opener = 0, True, gzip.open if is_gzipped(path) else open
+    """Yields the lines of a UTF-8 file, compressed or not. An empty file is an error."""
+    number, is_blank = 0, True
+    opener = _DECOMPRESSORS.get(path.suffix.lower(), lambda path: path.open("rb"))
     try:
-        with opener(path, "rt", encoding="utf-8-sig") as file:
+        with io.TextIOWrapper(opener(path), encoding="utf-8-sig") as file:
             while line := file.readline((longest or MAX_CHARACTERS) + 1):
                 if "\0" in line:
                     raise InputError(
@@ -62,10 +92,12 @@ def read_lines(path: Path, longest: int | None = None) -> Iterator[str]:
     except UnicodeDecodeError as error:
         number += error.object.count(b"\n", 0, error.start) + 1
         raise InputError(f"{path}, line {number}: this is not UTF-8. Save it as UTF-8.") from None
-    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
-        raise InputError(f"{path} is not a whole gzip file ({error}). Copy it again.") from None
-    except OSError as error:
-        raise InputError(f"Can't read {path}: {error.strerror}.") from None
+    except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
+        if isinstance(error, OSError) and error.errno:
+            raise InputError(f"Can't read {path}: {os.strerror(error.errno)}.") from None
+        raise InputError(
+            f"{path} is not a whole {path.suffix} file ({error}). Copy it again."
+        ) from None
     if is_blank:
         raise InputError(f"{path} is empty.")
 
@@ -80,5 +112,6 @@ def find_column(names: Collection[str], columns: Sequence[str]) -> str | None:
 
 
 def no_column(place: str, names: Sequence[str], columns: Sequence[str]) -> InputError:
+    columns = [x for x in columns if x not in CHAT_COLUMNS] or columns  # keeps the message short
     wanted, found = " or ".join(map(repr, columns)), ", ".join(repr(n[:40]) for n in names[:30])
     return InputError(f"{place} has no column {wanted}. It has: {found or 'none'}.")

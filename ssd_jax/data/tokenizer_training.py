@@ -1,7 +1,8 @@
 """Makes the tokenizer that a config asks for, most often by training it on the corpus."""
 
+import random
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import tokenizers
 from tokenizers import Regex, decoders, models, normalizers, pre_tokenizers, trainers
@@ -12,6 +13,24 @@ from ssd_jax.data.hub_tokenizers import for_new_model, from_hub
 from ssd_jax.data.tokenizer import Tokenizer
 
 _START, _END = "<s>", "</s>"
+_SAMPLE_TEXTS, _SAMPLE_CHARACTERS = 10**6, 5 * 10**7
+_EXCERPT = re.compile(r".{1,10000}(?=\s|\Z)|.{10000}", re.DOTALL)  # it ends at a space, if it can
+_LONGEST_PIECE = 256  # in bytes. Learning merges takes time in the square of a piece's length.
+
+
+def sample_of(texts: Iterable[str]) -> list[str]:
+    """Draws evenly from a corpus of any size, in one pass. Long texts are drawn in excerpts."""
+    rng, share, characters = random.Random(0), 1.0, 0
+    kept: list[tuple[float, str]] = []
+    for excerpt in (x for text in texts for x in _EXCERPT.findall(text)):
+        if (draw := rng.random()) < share:
+            kept.append((draw, excerpt))
+            characters += len(excerpt)
+        while characters > _SAMPLE_CHARACTERS or len(kept) > _SAMPLE_TEXTS:
+            share *= 0.9
+            kept = [each for each in kept if each[0] < share]
+            characters = sum(len(text) for _, text in kept)
+    return [text for _, text in kept]
 
 
 def build_tokenizer(config: TokenizerConfig, documents: Sequence[str] = ()) -> Tokenizer:
@@ -64,6 +83,11 @@ def _train(config: TokenizerConfig, documents: Sequence[str]) -> Tokenizer:
             ]
         )
         backend.decoder = decoders.ByteLevel()
+    whole = backend.pre_tokenizer
+    if config.kind == "bpe":
+        cutting = pre_tokenizers.Split(Regex(f".{{{_LONGEST_PIECE}}}"), "isolated")
+        backend.pre_tokenizer = pre_tokenizers.Sequence([*whole, cutting])
     backend.train_from_iterator(documents, trainer)
+    backend.pre_tokenizer = whole
     ids = backend.get_vocab()
     return Tokenizer(backend.to_str(), ids[_START], ids[_END])

@@ -1,11 +1,11 @@
 """Reads samples to score, from our own files, the SSD-LM authors' files or plain text."""
 
-import logging
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ssd_jax.data.files import JSON, JSON_LINES, PARQUET, TABLES, USUAL, Reading, read_records
+from ssd_jax.data.files import TABLES, USUAL, Reading, read_cells, read_records
 from ssd_jax.data.objects import as_text, with_nested
 from ssd_jax.data.parser import MOST_WORDS
 from ssd_jax.data.prompts import PROMPT_COLUMNS
@@ -20,9 +20,8 @@ from ssd_jax.data.text_files import (
 from ssd_jax.utils.errors import InputError, located
 from ssd_jax.utils.files import job_record_of
 
-log = logging.getLogger(__name__)
-
 MAX_ENTRIES = 10**6
+SAMPLE_COLUMNS = ("text", "string")
 _GOLD_COLUMNS = ("gold", "gold_string")
 
 
@@ -77,19 +76,6 @@ def groups_of(entries: Sequence[Entry]) -> list[list[int]]:
     return list(groups.values())
 
 
-def with_references(entries: Sequence[Entry], references: Mapping[str, list[str]]) -> list[Entry]:
-    """Gives each sample its prompt's references as its gold."""
-    if lacking := [x.prompt for x in entries if x.prompt.strip() not in references]:
-        raise InputError(
-            f"the references lack {len(lacking):,} samples' prompts, such as {lacking[0]!r:.80}"
-        )
-    if unanswered := len(references.keys() - {x.prompt.strip() for x in entries}):
-        log.warning(
-            f"{unanswered:,} of {len(references):,} prompts with references have no sample."
-        )
-    return [x._replace(gold=tuple(references[x.prompt.strip()]), is_response=True) for x in entries]
-
-
 def as_gold(value: Any, place: str) -> tuple[str, ...]:
     texts = [as_text(value, "gold", place)] if isinstance(value, str | dict) else value
     if not (isinstance(texts, list | tuple) and texts and all(isinstance(x, str) for x in texts)):
@@ -99,13 +85,26 @@ def as_gold(value: Any, place: str) -> tuple[str, ...]:
     return filled
 
 
+def is_plain(path: Path, reading: Reading) -> bool:
+    return reading.format_of(path) == ".text"
+
+
+def lines_of(path: Path, reading: Reading) -> list[str]:
+    """Every line of a text file, blank or not."""
+    read_cells(path, SAMPLE_COLUMNS, reading)  # which refuses a file of another format
+    return [line.removesuffix("\n") for line in read_lines(path)]
+
+
 def read_entries(
     path: Path,
-    columns: Sequence[str] = ("text", "string"),
+    columns: Sequence[str] = SAMPLE_COLUMNS,
     gold_column: str | None = None,
     label_column: str | None = None,
     reading: Reading = USUAL,
+    prompt_column: str | None = None,
+    is_aligned: bool = False,
 ) -> list[Entry]:
+    """If the file `is_aligned` with others, a text file has a sample on each and every line."""
     if not path.is_file():
         raise InputError(f"There is no file {path}.")
     check_size([path])
@@ -115,35 +114,60 @@ def read_entries(
             f"{path} is from a job that is unfinished, and has {rows:,} rows so far. Run its "
             "command again to finish it, or copy it under another name to score those rows."
         )
-    records = list(read_records(path, columns, reading, lists=True))
-    entries = entries_of(records, path, gold_column, label_column)
-    suffix = reading.format_of(path)
-    if suffix not in (JSON, *JSON_LINES, PARQUET) and not records[0].other_fields:
-        _warn_of_blank_lines(path, [record.text for record in records], suffix in TABLES)
+    if is_plain(path, reading):
+        records = _plain_records(path, reading, is_aligned)
+    else:
+        records = list(read_records(path, columns, reading, lists=True))
+    has_one_column = reading.format_of(path) in TABLES and not any(x.other_fields for x in records)
+    if has_one_column and '""' in map(str.strip, read_lines(path)):
+        raise InputError(
+            f"{path} has empty samples, which a table of one column would lose as blank rows. "
+            "Add a column, such as an id, or use JSON Lines."
+        )
+    entries = entries_of(records, path, gold_column, label_column, prompt_column)
+    check_not_a_list(path, [text for entry in entries for text in entry.gold], reading)
     return entries
 
 
-def _warn_of_blank_lines(path: Path, texts: Sequence[str], has_header: bool) -> None:
-    """They may be empty samples."""
-    lines = sum(1 for _ in read_lines(path)) - has_header
-    if blank := lines - sum(1 + text.count("\n") for text in texts):
-        log.warning(
-            f"Blank lines in {path}, which are not read as samples: {blank:,}. "
-            "To have empty samples counted, use JSON Lines."
+def _plain_records(path: Path, reading: Reading, is_aligned: bool) -> list[Record]:
+    """A blank line is an empty sample, since leaving it out would flatter the scores."""
+    lines = lines_of(path, reading)
+    if not is_aligned:
+        if any(line.strip() in reading.separators for line in lines):
+            return list(read_records(path, SAMPLE_COLUMNS, reading))
+        while not lines[-1].strip():
+            lines.pop()
+    return [Record(line, {}, f"{path}, line {n}") for n, line in enumerate(lines, start=1)]
+
+
+def check_not_a_list(path: Path, references: Sequence[str], reading: Reading) -> None:
+    """pandas writes a list into a cell as Python spells it, which would be scored as one text."""
+    lists = [re.fullmatch(r"""\[['"].*['"]\]""", x.strip(), re.DOTALL) for x in references]
+    if reading.format_of(path) in TABLES and lists and all(lists):
+        raise InputError(
+            f"{path} has a list of references in each cell, which a table can't hold. "
+            "Use JSON Lines, or give each reference a row."
         )
 
 
 def entries_of(
-    records: Sequence[Record], path: Path, gold_column: str | None, label_column: str | None
+    records: Sequence[Record],
+    path: Path,
+    gold_column: str | None,
+    label_column: str | None,
+    prompt_column: str | None = None,
 ) -> list[Entry]:
     if not 0 < len(records) <= MAX_ENTRIES:
         raise InputError(f"{path} has {len(records):,} texts. Give from 1 to {MAX_ENTRIES:,}.")
     gold_columns = [gold_column] if gold_column else _GOLD_COLUMNS
+    prompt_columns = [*PROMPT_COLUMNS, *filter(None, [prompt_column])]
     # If any row has gold, all must, or the scores against gold would cover only part of the file.
     needs_gold = gold_column or any(find_column(x.other_fields, gold_columns) for x in records)
 
     def entry(record: Record) -> Entry:
-        fields = with_nested(record.other_fields, [*gold_columns, label_column or ""])
+        fields = with_nested(
+            record.other_fields, [*gold_columns, *prompt_columns, label_column or ""]
+        )
         place = record.place
 
         def field(names: Sequence[str], needed: object, default: Any = None) -> Any:
@@ -152,7 +176,7 @@ def entries_of(
                 raise no_column(place, list(fields), names)
             return default if name is None else fields[name]
 
-        prompt = as_text(field(PROMPT_COLUMNS, False, ""), "prompt", place)
+        prompt = as_text(field(prompt_columns, False, ""), "prompt", place)
         gold = as_gold(field(gold_columns, True), place) if needs_gold else ()
         label = field([label_column], True) if label_column else None
         if label_column and type(label) not in (str, int):

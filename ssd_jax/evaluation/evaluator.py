@@ -17,6 +17,7 @@ from ssd_jax.evaluation import control, diversity, references
 from ssd_jax.evaluation.bootstrap import FEWEST_PROMPTS, Estimate, Metric, estimate, percent, ratio
 from ssd_jax.evaluation.entries import MAX_ENTRIES, Attempt, Entry, as_gold, attempt_of, groups_of
 from ssd_jax.evaluation.judge import Judge, Verdict
+from ssd_jax.evaluation.markers import Markers
 from ssd_jax.evaluation.references import NotComputed
 from ssd_jax.guidance.classifier import Classifier, has_labels
 from ssd_jax.protocols import Sample
@@ -28,14 +29,18 @@ from ssd_jax.utils.progress import progress_bar
 class _Sheet:
     """Collects the scores of one set of texts, and the reason for each that is missing."""
 
-    def __init__(self, entries: Sequence[Entry]) -> None:
+    def __init__(self, given: Sequence[Entry], markers: Markers) -> None:
+        entries = [_unmarked(entry, markers) for entry in given]
         self.entries, self.groups = entries, groups_of(entries)
         self.by_prompt = len(self.groups) >= FEWEST_PROMPTS
         self.counts = {"samples": len(entries), "empty": sum(not x.text.strip() for x in entries)}
+        if marked := sum(x.text != y.text for x, y in zip(given, entries, strict=True)):
+            self.counts["with_markers"] = marked
         if unspaced := sum(lacks_spaces(x.text) for x in entries):
             self.counts["cut_into_characters"] = unspaced
         self.scores: dict[str, Estimate] = {}
         self.not_computed: dict[str, str] = {}
+        self.about: dict[str, str] = {}
         self.features: Float[np.ndarray, "texts width"] = np.zeros((0, 0))
 
     def add(self, name: str, result: Metric | Estimate | float) -> None:
@@ -57,7 +62,8 @@ class _Sheet:
 
     def as_dict(self) -> dict[str, Any]:
         scores = {name: each.as_dict() for name, each in self.scores.items()}
-        return {"counts": self.counts, "scores": scores, "not_computed": self.not_computed}
+        found = {"counts": self.counts, "scores": scores, "not_computed": self.not_computed}
+        return self.about | found
 
 
 class Scored(NamedTuple):
@@ -96,9 +102,11 @@ class Evaluator:
             Entry(each) if isinstance(each, str) else Entry(each.text, each.context)
             for each in _listed("human", human, (str, Entry))
         ]
-        self._training_set = _listed("training_set", training_set, (str,))
+        documents = _listed("training_set", training_set, (str,))
         self._classifier, self._lowercase = classifier, lowercase
         self._judge = None if judge is None else Judge(judge)
+        self._markers = Markers(self._judge.tokenizer.markers.values() if self._judge else ())
+        self._training_set = list(map(self._markers.removed, documents))
         self._human_sheet = functools.lru_cache(maxsize=8)(self._alone)
 
     def score(
@@ -118,7 +126,7 @@ class Evaluator:
         Returns:
             A dict like one column of the command's JSON. "counts" counts the samples, "scores" has
             each metric's "value" and any 95% interval as "low" and "high", and "not_computed"
-            says why a metric has no value.
+            says why a metric has no value. "judge" names what scored the perplexity.
         """
         if isinstance(samples, str) or not 0 < len(samples) <= MAX_ENTRIES:
             raise InputError(f"score takes a list of 1 to {MAX_ENTRIES:,} samples or texts.")
@@ -140,6 +148,7 @@ class Evaluator:
 
     def _score(self, entries: Sequence[Entry]) -> Scored:
         sheet = self._alone(entries)
+        entries = sheet.entries
         texts, golds = [each.text for each in entries], [each.gold for each in entries]
         if golds[0]:
             if self._lowercase:
@@ -166,12 +175,13 @@ class Evaluator:
             sheet.not_computed |= dict.fromkeys(["log_perplexity_distance", "mauve"], reason)
         return Scored(sheet.as_dict(), theirs.as_dict() if theirs else None)
 
-    def _alone(self, entries: Sequence[Entry]) -> _Sheet:
+    def _alone(self, given: Sequence[Entry]) -> _Sheet:
         """Computes the scores that need no human text."""
-        sheet = _Sheet(entries)
-        texts, wholes = [x.text for x in entries], [x.context + x.text for x in entries]
+        sheet = _Sheet(given, self._markers)
+        entries, texts = sheet.entries, [x.text for x in sheet.entries]
+        wholes = [self._markers.removed(x.context + x.text) for x in entries]
         if entries[0].label is not None:
-            sheet.add("accuracy", self._accuracy(entries))
+            sheet.add("accuracy", self._accuracy(entries, wholes))
         if attempts := [entry.attempt for entry in entries if entry.attempt]:
             if len(attempts) < len(entries):
                 raise InputError(
@@ -209,10 +219,9 @@ class Evaluator:
         except InputError as error:
             raise NotComputed(str(error).rstrip(".")) from None
 
-    def _accuracy(self, entries: Sequence[Entry]) -> Metric:
+    def _accuracy(self, entries: Sequence[Entry], texts: list[str]) -> Metric:
         if self._classifier is None:
             raise InputError("A label needs a classifier to judge by.")
-        texts = [entry.context + entry.text for entry in entries]
         wanted: list[Any] = [entry.label for entry in entries]
         if isinstance(self._classifier, Classifier):
             has_label = has_labels(self._classifier, texts, wanted).tolist()
@@ -226,6 +235,14 @@ class Evaluator:
 def score_entries(evaluator: Evaluator, entries: Sequence[Entry]) -> Scored:
     """Scores entries for the commands, which read prompts, labels and targets from files."""
     return evaluator._score(entries)
+
+
+def _unmarked(entry: Entry, markers: Markers) -> Entry:
+    """A prompt keeps its markers, since the judge reads it and doesn't score it."""
+    text, *gold = (markers.removed(x, bool(entry.context)) for x in (entry.text, *entry.gold))
+    if gold and not any(map(str.strip, gold)):
+        raise InputError(f"The gold text {entry.gold[0]!r:.60} is only markers. Remove its row.")
+    return entry._replace(text=text, gold=tuple(filter(str.strip, gold)))
 
 
 def _sources_of_targets(entries: Sequence[Entry]) -> list[Entry]:
@@ -253,6 +270,7 @@ def _judged(judge: Judge, sheet: _Sheet) -> list[Verdict]:
             [entry.text for entry in sheet.entries],
             lambda share: bar.advance(task, share * len(sheet.entries)),
         )
+    sheet.about["judge"] = judge.description
     losses, sizes = np.array([(x.losses.sum(), len(x.losses)) for x in verdicts]).T
     sheet.add("perplexity", ratio(losses, sizes, np.exp))
     each = np.exp(losses / np.maximum(sizes, 1))

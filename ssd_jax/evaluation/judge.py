@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Float
 
+from ssd_jax.evaluation.likelihood import has_head
 from ssd_jax.families.registry import open_model
 from ssd_jax.families.token_losses import encode_after_prompts, score_rows
 from ssd_jax.storage.locate import read_model
@@ -34,6 +35,7 @@ class Judge:
                 raise InputError("it was trained on pairs, and scores only responses")
             model.family.next_token_model(model)
         self.name, self.tokenizer, self._model = str(name), model.tokenizer, model
+        self.description = f"the next-token head of {name}" if has_head(model) else self.name
         self.window, self._width = model.config.model.max_length, model.config.model.width
 
     def read(

@@ -15,6 +15,7 @@ from ssd_jax.data.dataset import batch_of_texts
 from ssd_jax.data.pairs import prompt_context
 from ssd_jax.data.tokenizer import Tokenizer
 from ssd_jax.evaluation.bootstrap import estimate, ratio
+from ssd_jax.evaluation.markers import Markers
 from ssd_jax.families.token_losses import encode_after_prompts, score_rows
 from ssd_jax.nn.precision import in_full_precision
 from ssd_jax.protocols import Example, LikelihoodBound, Model
@@ -96,11 +97,18 @@ def check_can_score(model: Model) -> None:
         model.family.next_token_model(model)
 
 
+def has_head(model: Model) -> bool:
+    """Whether its next-token probabilities would come from a head beside a denoiser."""
+    return "next_token" not in model.family.unused_settings(model.config.sample)
+
+
 def perplexity_column(
     model: Model, texts: Sequence[str], prompts: Sequence[str] | None = None
 ) -> dict[str, Any]:
-    """A column of `evaluate`'s report: the model's own perplexity on the texts, or a bound."""
+    """A column of `evaluate`'s report: the next-token perplexity of the texts, or a bound."""
     is_bound = model.family.likelihood_bound(model) is not None
+    exactly = "the next-token head" if has_head(model) else "next-token prediction"
+    texts = list(map(Markers(model.tokenizer.markers.values()).removed, texts))
     given, window = len(texts), model.config.model.max_length
     if is_bound:  # which is of a whole row, and so can't go in strides
         rows = model.tokenizer.encode([text.strip() for text in texts])
@@ -120,6 +128,7 @@ def perplexity_column(
         not_computed[f"own_perplexity{suffix}"] = f"the loss is over {_MOST_NATS} nats a token"
     singly = [[index] for index in range(len(texts))]
     return {
+        "scored_by": "the variational bound" if is_bound else exactly,
         "counts": {
             "texts": len(texts),
             "tokens": int(counts.sum()),

@@ -24,9 +24,9 @@ SCORES = {
     "gap_rouge_l": ("ROUGE-L of gaps", 1),
     "perplexity": ("Perplexity", 1),
     "mean_perplexity": ("Perplexity, mean of samples", 1),
-    "own_perplexity": ("The model's own perplexity", 2),
+    "own_perplexity": ("Perplexity, next-token", 2),
     "own_perplexity_bound": ("Perplexity, variational upper bound", 2),
-    "bits_per_byte": ("Bits a byte", 3),
+    "bits_per_byte": ("Bits a byte, next-token", 3),
     "bits_per_byte_bound": ("Bits a byte, variational upper bound", 3),
     "log_perplexity_distance": ("Log distance from human", 2),
     "mauve": ("MAUVE", 1),
@@ -48,12 +48,14 @@ SCORES = {
     "seconds": ("Seconds a sample", 3),
 }
 _MOST_COLUMNS = 8
+_WHAT_RAN = {"scored_by": "Scored by", "decoder": "Decoder", "attempts": "Attempts, at most"}
 _COUNTS = {
     "samples": "Samples",
     "texts": "Texts",
     "tokens": "Tokens",
     "too_long": "Left out, as longer than the window",
     "empty": "Empty",
+    "with_markers": "Had markers removed",
     "cut_into_characters": "Cut into characters",
     "past_the_window": "Past the judge's window",
     "with_unknown_words": "With words the judge lacks",
@@ -74,6 +76,9 @@ def table(
 ) -> str:
     """Formats a Markdown table, transposed if it has many columns, with notes on missing scores."""
     rows = [["", *map(plain_markdown, columns)]]
+    for name, title in _WHAT_RAN.items():
+        if any(name in column for column in columns.values()):
+            rows.append([title, *(str(column.get(name, "")) for column in columns.values())])
     for name, title in _COUNTS.items():
         counts = [column["counts"].get(name, 0) for column in columns.values()]
         if any(counts) or (name == "empty" and any(name in x["counts"] for x in columns.values())):
@@ -89,6 +94,8 @@ def table(
         for name, reason in column["not_computed"].items():
             lacking.setdefault(reason, {})[SCORES[name][0].split(",")[0]] = None
     notes = [f"No {' or '.join(titles)}: {printable(x)}." for x, titles in lacking.items()]
+    judges = dict.fromkeys(column["judge"] for column in columns.values() if "judge" in column)
+    notes += [f"The judge is {plain_markdown(judge)}." for judge in judges]
     if any("cut_into_characters" in column["counts"] for column in columns.values()):
         notes.append(
             "In a script with no spaces, such as Chinese, each character counts as a word."

@@ -1,6 +1,7 @@
 """Samples, times and scores a model at each point of a grid of settings."""
 
 import dataclasses
+import hashlib
 import itertools
 import json
 import logging
@@ -14,19 +15,23 @@ from ssd_jax.data.split import Fingerprint
 from ssd_jax.evaluation import plots, report
 from ssd_jax.evaluation.entries import Entry, attempt_of
 from ssd_jax.evaluation.evaluator import Evaluator, score_entries
+from ssd_jax.evaluation.likelihood import has_head
 from ssd_jax.nn.weights import weights_of
 from ssd_jax.protocols import GenerationRequest, Model, Sample
+from ssd_jax.sampling.checks import next_token_head
 from ssd_jax.sampling.fingerprints import classifiers, own_code, own_settings, rewards, targets
 from ssd_jax.sampling.pipeline import as_row, assemble, samples_of
 from ssd_jax.sampling.request import check_request
 from ssd_jax.storage.stored import checksum
 from ssd_jax.utils.errors import InputError, explained
 from ssd_jax.utils.files import json_line, replace_text
+from ssd_jax.utils.locks import lock_file_of, locked
 from ssd_jax.utils.timing import clock_without_compiling
 
 log = logging.getLogger(__name__)
 
 _OTHER_INPUTS = "the models' own settings or code, the classifiers or the targets"
+_RECORD, _CHECKSUMS = "sweep.json", "checksums of the points"
 _SEEDS_LEGEND = "Each figure is the mean over the seeds ± their standard deviation."
 
 
@@ -63,21 +68,40 @@ def run_sweep(
     requests = [
         assemble(x.model, check_request(x.model, texts, **x.arguments)).request for x in points
     ]
-    _claim(folder, {**about, **_fingerprints(points, requests, prompts)})
+    if folder.exists() and not folder.is_dir():
+        raise InputError(f"{folder} exists already. Give a new or empty folder.")
+    folder.mkdir(parents=True, exist_ok=True)
+    with locked(folder / _RECORD):
+        record = _claim(folder, {**about, **_fingerprints(points, requests, prompts)})
+        columns: dict[str, Any] = {}
+        for number, (point, request) in enumerate(zip(points, requests, strict=True), start=1):
+            log.info("Point %d of %d: %s", number, len(points), point.name)
+            path = folder / "points" / f"{number}.jsonl"
+            asked = [prompt for prompt in prompts for _ in range(request.num_samples)]
+            if not path.exists():
+                text = _as_lines(asked, *_timed_samples(point.model, request))
+                record[_CHECKSUMS][path.name] = _checksum(text.encode())
+                _write_record(folder, record)
+                replace_text(path, text)
+            entries, seconds = _read_samples(path, asked, record[_CHECKSUMS].get(path.name))
+            column, human = score_entries(evaluator, entries)
+            column["scores"]["seconds"] = {"value": seconds}
+            columns |= {"human": human} if human else {}
+            ran = {"decoder": _decoder(point.model, request), "attempts": request.attempts}
+            columns[point.name] = ran | column | {"settings": point.varied}
+        return _report(folder, about, columns)
 
-    columns: dict[str, Any] = {}
-    for number, (point, request) in enumerate(zip(points, requests, strict=True), start=1):
-        log.info("Point %d of %d: %s", number, len(points), point.name)
-        path = folder / "points" / f"{number}.jsonl"
-        asked = [prompt for prompt in prompts for _ in range(request.num_samples)]
-        if not path.exists():
-            _write_samples(path, asked, *_timed_samples(point.model, request))
-        entries, seconds = _read_samples(path, asked)
-        column, human = score_entries(evaluator, entries)
-        column["scores"]["seconds"] = {"value": seconds}
-        columns |= {"human": human} if human else {}
-        columns[point.name] = column | {"settings": point.varied}
 
+def _decoder(model: Model, request: GenerationRequest) -> str:
+    settings = request.settings
+    if has_head(model) and (settings.verify or settings.next_token):
+        return "verified" if settings.verify else "next_token"
+    has_no_steps = "steps" in model.family.unused_settings(settings)
+    predicts_tokens = has_no_steps and next_token_head(model) is not None
+    return "next_token" if predicts_tokens else "diffusion"
+
+
+def _report(folder: Path, about: Mapping[str, Any], columns: Mapping[str, report.Column]) -> str:
     drawn, means = report.table(columns), _means_over_seeds(columns)
     drawn += f"\n\n{report.table(means, _SEEDS_LEGEND)}" if means else ""
     replace_text(folder / "table.md", drawn + "\n")
@@ -99,14 +123,15 @@ def _means_over_seeds(columns: Mapping[str, report.Column]) -> dict[str, report.
     def summary(group: list[report.Column]) -> report.Column:
         names = [x for x in group[0]["scores"] if all(x in each["scores"] for each in group)]
         values = {name: [each["scores"][name]["value"] for each in group] for name in names}
+        counted = dict.fromkeys(name for each in group for name in each["counts"])
         return {
-            "counts": {x: sum(each["counts"][x] for each in group) for x in group[0]["counts"]},
+            **group[0],
+            "counts": {x: sum(each["counts"].get(x, 0) for each in group) for x in counted},
             "scores": {
                 name: {"value": statistics.fmean(each), "deviation": statistics.stdev(each)}
                 for name, each in values.items()
             },
             "not_computed": {},
-            "settings": group[0]["settings"],
         }
 
     return {name: summary(group) for name, group in groups.items()}
@@ -130,9 +155,10 @@ def _fingerprints(
     }
 
 
-def _claim(folder: Path, about: Mapping[str, Any]) -> None:
+def _claim(folder: Path, about: Mapping[str, Any]) -> dict[str, Any]:
     """Records the sweep in `folder`, refusing one that holds another sweep or other files."""
-    record, now = folder / "sweep.json", json.loads(json.dumps(about))
+    record, now = folder / _RECORD, json.loads(json.dumps(about))
+    before: dict[str, Any] = {}
     if record.exists():
         with explained(f"{record} is damaged", "Give another folder."):
             before = dict(json.loads(record.read_text(encoding="utf-8")))
@@ -143,11 +169,24 @@ def _claim(folder: Path, about: Mapping[str, Any]) -> None:
             raise InputError(
                 f"{folder} holds a sweep that differs in {', '.join(changed)}. Give another folder."
             )
-    elif folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+    elif set(folder.iterdir()) - {lock_file_of(record)}:
         raise InputError(f"{folder} exists already. Give a new or empty folder.")
-    folder.mkdir(parents=True, exist_ok=True)
-    replace_text(record, json.dumps(now, indent=2) + "\n")
+    if _CHECKSUMS not in before:  # which releases up to 0.2 didn't record
+        before[_CHECKSUMS] = {
+            x.name: _checksum(x.read_bytes()) for x in folder.glob("points/*.jsonl")
+        }
+    now[_CHECKSUMS] = before[_CHECKSUMS]
+    _write_record(folder, now)
     (folder / "points").mkdir(exist_ok=True)
+    return now
+
+
+def _write_record(folder: Path, record: Mapping[str, Any]) -> None:
+    replace_text(folder / _RECORD, json.dumps(record, indent=2) + "\n")
+
+
+def _checksum(content: bytes) -> str:
+    return hashlib.sha256(content.replace(b"\r\n", b"\n")).hexdigest()  # as Git or Windows has it
 
 
 def _timed_samples(model: Model, request: GenerationRequest) -> tuple[list[Sample], float]:
@@ -165,19 +204,21 @@ def _timed_samples(model: Model, request: GenerationRequest) -> tuple[list[Sampl
         return samples, (clock() - began) / len(samples)
 
 
-def _write_samples(
-    path: Path, asked: Sequence[Entry], samples: Sequence[Sample], seconds: float
-) -> None:
+def _as_lines(asked: Sequence[Entry], samples: Sequence[Sample], seconds: float) -> str:
     rows = [
         as_row(sample) | {"seconds": seconds} | ({"gold": x.gold} if x.gold else {})
         for x, sample in zip(asked, samples, strict=True)
     ]
-    replace_text(path, "".join(map(json_line, rows)))
+    return "".join(map(json_line, rows))
 
 
-def _read_samples(path: Path, asked: Sequence[Entry]) -> tuple[list[Entry], float]:
+def _read_samples(
+    path: Path, asked: Sequence[Entry], expected: str | None
+) -> tuple[list[Entry], float]:
     with explained(f"{path} is damaged", "Delete it to run that point again."):
-        rows = list(map(json.loads, path.read_bytes().splitlines()))
+        if _checksum(content := path.read_bytes()) != expected:
+            raise ValueError("it is not what this sweep wrote")
+        rows = list(map(json.loads, content.splitlines()))
         entries = [
             prompt._replace(
                 text=row["text"],

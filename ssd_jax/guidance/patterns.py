@@ -22,8 +22,9 @@ _ANYWHERE, _IN_PROMPT = b"\xff", b"\xfe"
 _VISIBLE, _ANY_MORE = -1, -2  # a gap is one of each
 _CASES: tuple[Callable[[str], str], ...] = (str, str.lower, str.upper, str.title, str.capitalize)
 _TOO_LARGE = (
-    f"These constraints need more than {MAX_STATES:,} states together. That is room "
-    "for about 6 required words or 500 banned ones, and fewer of both: use fewer."
+    f"These constraints need more than {MAX_STATES:,} states together. That is room for about 6 "
+    "required words, or 500 banned ones of 8 English letters, and fewer of both. Phrases and "
+    "other alphabets take several times the room. Use fewer."
 )
 
 
@@ -223,7 +224,9 @@ class ByteMachine(NamedTuple):
 
 def all_of(patterns: Sequence[Pattern], prompts: Sequence[str] = ()) -> ByteMachine:
     """Builds the product automaton, which accepts the texts that all the patterns accept."""
-    kinds = [tuple(pattern.kind(symbol) for pattern in patterns) for symbol in range(SYMBOLS)]
+    # No text has an ASCII byte as part of a longer character, and reading one would add states.
+    possible = [symbol if symbol % 256 > 127 else symbol % 256 for symbol in range(SYMBOLS)]
+    kinds = [tuple(pattern.kind(symbol) for pattern in patterns) for symbol in possible]
     # Only the first symbol of each kind is read. The others get copies of its column.
     examples, columns = np.unique([kinds.index(kind) for kind in kinds], return_inverse=True)
     firsts = {x: tuple(each.start(x) for each in patterns) for x in dict.fromkeys(["", *prompts])}

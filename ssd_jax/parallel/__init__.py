@@ -8,7 +8,7 @@ mean "nothing here".
 """
 
 from ssd_jax.parallel.arrays import map_rows, own_shards, replicate, spans_processes, to_host, vote
-from ssd_jax.parallel.cpu_memory import keeping_freed_memory, run_on_calling_thread
+from ssd_jax.parallel.cpu_memory import keeping_freed_memory, tune_for_training
 from ssd_jax.parallel.layout import DeviceLayout
 from ssd_jax.parallel.processes import (
     describe,
@@ -34,7 +34,7 @@ __all__ = [
     "own_shards",
     "process_index",
     "replicate",
-    "run_on_calling_thread",
+    "tune_for_training",
     "spans_processes",
     "to_host",
     "use_virtual_devices",

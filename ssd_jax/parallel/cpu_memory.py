@@ -2,7 +2,8 @@
 
 XLA allocates it anew for each step. glibc takes so large a block from the kernel and gives it
 back, and the page faults then cost a tenth or more of the step. It can keep the block only in the
-heap of the main thread, so steps must run on that thread.
+heap of the main thread, so steps must run on that thread. These settings are the whole process's,
+and malloc's can't be read back, so only a command asks for them, and never `fit`.
 """
 
 import contextlib
@@ -15,26 +16,26 @@ import jax
 
 from ssd_jax.utils import backend
 
-_USERS_CHOICE = "JAX_CPU_ENABLE_ASYNC_DISPATCH"
+_ASYNC_DISPATCH = "JAX_CPU_ENABLE_ASYNC_DISPATCH"
 _TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4  # mallopt's options
 _KEEPING = {_MMAP_MAX: 0, _TRIM_THRESHOLD: -1}
 _USUAL = {_MMAP_MAX: 65536, _TRIM_THRESHOLD: 2**26, _MMAP_THRESHOLD: 2**25}  # as glibc adapts
+_is_tuned = False
 
 
-def _applies() -> bool:
-    return platform.libc_ver()[0] == "glibc" and _USERS_CHOICE not in os.environ
-
-
-def run_on_calling_thread() -> None:
-    """Makes CPU programs run on the thread that calls them, if JAX's backend is yet to start."""
-    if _applies():
-        jax.config.update(_USERS_CHOICE.lower(), False)
+def tune_for_training() -> None:
+    """Call it before JAX's backend starts. It leaves alone a process that the user has tuned."""
+    global _is_tuned
+    is_users = any(name == _ASYNC_DISPATCH or name.startswith("MALLOC_") for name in os.environ)
+    is_users |= "glibc.malloc." in os.environ.get("GLIBC_TUNABLES", "")
+    if _is_tuned := platform.libc_ver()[0] == "glibc" and not is_users:
+        jax.config.update(_ASYNC_DISPATCH.lower(), False)
 
 
 @contextlib.contextmanager
 def keeping_freed_memory() -> Iterator[Callable[[], object]]:
     """Yields a function that gives back whatever is free, as leaving also does."""
-    if not (_applies() and backend.platform() == "cpu" and jax.device_count() == 1):
+    if not (_is_tuned and backend.platform() == "cpu" and jax.device_count() == 1):
         yield lambda: None
         return
     libc = ctypes.CDLL(None)

@@ -3,17 +3,22 @@
 import contextlib
 import dataclasses
 import logging
+import re
+import shlex
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from ssd_jax.config.rules import check_value
+from ssd_jax.storage import licenses
+from ssd_jax.storage.licenses import UNKNOWN_LICENSE
 from ssd_jax.storage.source import Source
 from ssd_jax.storage.stored import StoredModel
-from ssd_jax.utils.errors import explained
+from ssd_jax.utils.errors import InputError, explained
+from ssd_jax.utils.text import plain_markdown, printable
 
 log = logging.getLogger(__name__)
 
-UNKNOWN_LICENSE = "unknown"  # the Hub's own identifier for that
+HUB_ID = re.compile(r"[\w.-]+/[\w.-]+")
 
 
 class CardText(NamedTuple):
@@ -33,9 +38,8 @@ def _parsed(card: bytes) -> Any:
         return ModelCard(card.decode("utf-8-sig"), ignore_metadata_errors=True)
 
 
-def license_of(card: bytes) -> str:
-    found = _parsed(card).data.license if card else None
-    return ", ".join(map(str, found)) if isinstance(found, list) else str(found or "")
+def license_of(card: bytes, hub_id: str = "") -> str:
+    return licenses.spelled(_parsed(card).data, hub_id) if card else ""
 
 
 def with_license(card: bytes, license: str | None) -> bytes:
@@ -43,12 +47,19 @@ def with_license(card: bytes, license: str | None) -> bytes:
     if license is None:
         return card
     check_value("license", license, str, (bool, "a licence's identifier"))
+    fields = licenses.header_fields(license)
+    if licenses.spelled(fields) != license:
+        raise InputError(
+            f"The licence {license!r} is neither an identifier, such as apache-2.0, nor of the form "
+            "'other: NAME <LINK>'."
+        )
     if (before := license_of(card)) not in ("", UNKNOWN_LICENSE, license):
         log.warning(
             f"The card's licence was {before}. Check that it allows {license} in its place."
         )
     parsed = _parsed(card)
-    parsed.data.license = license
+    for name, value in fields.items():
+        parsed.data[name] = value
     return str(parsed).encode()
 
 
@@ -75,7 +86,9 @@ def as_base_model(stored: StoredModel, name: str) -> StoredModel:
     model = stored.config.model
     base_model = name or model.base_model
     try:
-        base_license = license_of(stored.card) or model.base_license
+        base_license = license_of(stored.card, name)
+        if base_license in ("", UNKNOWN_LICENSE):
+            base_license = model.base_license or base_license
     except ValueError as error:
         log.warning("The base model's licence is not known. %s", error)
         base_license = ""
@@ -90,11 +103,11 @@ def export_card(model: StoredModel, text: CardText, needed: list[dict[str, str]]
     network, needed = model.config.model, [each for each in needed if each["kind"] != "loss"]
     base, license = network.base_model, network.base_license or UNKNOWN_LICENSE
     header = ModelCardData(
-        base_model=base if "/" in base else None,  # the Hub takes only its own ids here
+        base_model=base if HUB_ID.fullmatch(base) else None,  # the Hub takes only its own ids here
         library_name="ssd_jax",
-        license=license.split(", ") if ", " in license else license,  # type: ignore[arg-type]
         pipeline_tag="text-generation",
         tags=[*text.tags, "jax"],
+        **licenses.header_fields(license),
     )
     rows = {
         "Weights": f"{sum(x.size for x in model.weights.values()):,}",
@@ -102,12 +115,13 @@ def export_card(model: StoredModel, text: CardText, needed: list[dict[str, str]]
         "Vocabulary": f"{model.tokenizer.vocab_size:,} tokens",
         "Window": f"{network.max_length} tokens",
         **text.rows,
-        **{f"Custom {each['kind']}": f"`{each['name']}`, from `{each['file']}`" for each in needed},
+        **{f"Custom {each['kind']}": f"{each['name']}, from {each['file']}" for each in needed},
     }
     if base or network.base_license:
         rows |= {"Base model": base or "A local model", "Licence of the base model": license}
-    table = "".join(f"| {name} | {value} |\n" for name, value in rows.items())
-    imports = "".join(f" --import {file}" for file in sorted({x["file"] for x in needed}) if file)
+    table = "".join(f"| {name} | {plain_markdown(value)} |\n" for name, value in rows.items())
+    files = sorted({printable(each["file"]) for each in needed})
+    imports = "".join(f" --import {shlex.quote(file)}" for file in files if file)
     return f"""\
 ---
 {header.to_yaml()}

@@ -2,7 +2,9 @@
 
 import contextlib
 import dataclasses
+import hashlib
 import itertools
+import json
 import re
 import traceback
 from collections.abc import Callable, Iterator, Mapping
@@ -19,6 +21,7 @@ from ssd_jax.config.sections import Config
 from ssd_jax.data.tokenizer import Tokenizer
 from ssd_jax.storage import stored
 from ssd_jax.storage.checksums import joint_checksum
+from ssd_jax.storage.merits import Merit, Scores, best_steps, merit_of
 from ssd_jax.storage.migrations import with_conventions
 from ssd_jax.storage.stored import StoredModel
 from ssd_jax.utils.errors import InputError, explained
@@ -72,9 +75,8 @@ class Checkpoint(NamedTuple):
     config: Config
     tokenizer: Tokenizer
     checksums: dict[str, int]  # for each group
-    held_out_loss: float | None
+    scores: Scores
     extensions: list[Record]
-    held_out_score: float | None = None  # the one that train.best_by names, unless that is the loss
     version: int = FORMAT_VERSION
 
     def read(self, group: str) -> dict[str, Any]:
@@ -108,9 +110,9 @@ class Checkpoint(NamedTuple):
         return StoredModel(self.config, self.tokenizer, weights, b"", home, self.extensions)
 
 
-def _merit(config: Config, loss: float | None, score: float | None) -> float | None:
-    """Ranks a run's checkpoints. The best has the highest."""
-    return score if config.train.best_by != "loss" else None if loss is None else -loss
+def _tokenizer_digest(about: Mapping[str, Any]) -> str:
+    fields = [about[name] for name in ("tokenizer", "start_id", "end_id", "conventions")]
+    return hashlib.sha256(json.dumps(fields, sort_keys=True).encode()).hexdigest()
 
 
 class Checkpoints:
@@ -127,9 +129,24 @@ class Checkpoints:
             fsspec.filesystem("gcs", finalize_on_close=True).invalidate_cache()
         return list(self.folder.iterdir()) if self.folder.is_dir() else []
 
+    def numbered(self) -> list[int]:
+        """The steps that have a folder, complete or not."""
+        return sorted(int(path.name) for path in self.entries() if path.name.isdecimal())
+
     def steps(self) -> list[int]:
-        numbered = (path for path in self.entries() if path.name.isdecimal())
-        return sorted(int(path.name) for path in numbered if (path / _COMMITTED).exists())
+        return [x for x in self.numbered() if (self.folder / str(x) / _COMMITTED).exists()]
+
+    def check_none_is_hidden(self) -> None:
+        """Refuses a run that went further than its complete checkpoints show."""
+        numbered, latest = self.numbered(), max(self.steps(), default=0)
+        later = [step for step in numbered if step > latest]
+        # In a bucket, one may be a save that is under way or was cut off.
+        if len(later) > (1 if is_remote(self.folder) else 0):
+            raise InputError(
+                f"In {self.folder}, {_COMMITTED} is missing from {', '.join(map(str, later))}, as "
+                "after a partial copy. Copy the run again, or move those folders away to do "
+                "without them."
+            )
 
     def open(self, step: int) -> Checkpoint:
         path = self.folder / str(step)
@@ -138,17 +155,19 @@ class Checkpoints:
             config, needed = stored.read_header(about, path, FORMAT_VERSION)
             definition = about["tokenizer"]
             tokenizer = Tokenizer.from_record(definition, with_conventions(about, definition))
-            loss, score = about.get("held_out_loss"), about.get("held_out_score")
             checksums, version = about["checksums"], about["format_version"]
-            return Checkpoint(path, config, tokenizer, checksums, loss, needed, score, version)
+            if version >= 4 and about["tokenizer_digest"] != _tokenizer_digest(about):
+                raise ValueError("its tokenizer is not the one that the weights were trained with")
+            scores = Scores(*(about.get(f"held_out_{name}") for name in Scores._fields))
+            return Checkpoint(path, config, tokenizer, checksums, scores, needed, version)
 
-    def merits(self) -> dict[int, float]:
+    def merits(self) -> dict[int, Merit]:
         merits = {}
         for step in self.steps():
             with contextlib.suppress(Damaged):
                 saved = self.open(step)
-                merits[step] = _merit(saved.config, saved.held_out_loss, saved.held_out_score)
-        return {step: merit for step, merit in merits.items() if merit is not None}
+                merits[step] = merit_of(saved.config, saved.scores)
+        return {step: merit for step, merit in merits.items() if merit}
 
     def set_aside(self, step: int) -> epath.Path:
         """Renames a damaged checkpoint so that it is no longer found, and returns its path."""
@@ -167,28 +186,24 @@ class Saver:
             "tokenizer": tokenizer.definition,
             **tokenizer.as_record(),
         }
+        self._about["tokenizer_digest"] = _tokenizer_digest(self._about)
         self._config = config
         self._merits = checkpoints.merits() if parallel.is_first() else {}
         self._thread = ThreadPoolExecutor(1)
         self._saving: Future[None] | None = None
 
-    def save(
-        self, step: int, groups: Groups, loss: float | None, score: float | None = None
-    ) -> None:
+    def save(self, step: int, groups: Groups, scores: Scores) -> None:
         """Starts a save. Every process calls it, and writes the shards that it holds."""
         self.wait()
         checksums = {name: joint_checksum(arrays) for name, arrays in groups.items()}
-        about = self._about | {
-            "checksums": checksums,
-            "held_out_loss": loss,
-            "held_out_score": score,
-        }
+        about = self._about | {"checksums": checksums}
+        about |= {f"held_out_{name}": x for name, x in scores._asdict().items()}
         with self._writing(step):
             response = _orbax().save_checkpointables_async(
                 self._checkpoints.folder / str(step), groups, overwrite=True, custom_metadata=about
             )
         self._saving = self._thread.submit(
-            self._finish, step, response, _merit(self._config, loss, score)
+            self._finish, step, response, merit_of(self._config, scores)
         )
 
     def check(self) -> None:
@@ -205,7 +220,7 @@ class Saver:
         summary = f"Can't save step {step} in {self._checkpoints.folder}"
         return explained(summary, "Earlier checkpoints are kept.")
 
-    def _finish(self, step: int, response: Any, merit: float | None) -> None:
+    def _finish(self, step: int, response: Any, merit: Merit | None) -> None:
         with self._writing(step):
             response.result()
         if merit is not None:
@@ -214,11 +229,16 @@ class Saver:
             self._prune()
 
     def _prune(self) -> None:
-        """Deletes all but the latest checkpoints and the best one."""
-        best = sorted(sorted(self._merits), key=self._merits.__getitem__, reverse=True)[:1]
-        kept = {*self._checkpoints.steps()[-self._keep :], *best}
+        """Deletes drafts, and all complete checkpoints but the latest and the best."""
+        folder, steps = self._checkpoints.folder, self._checkpoints.steps()
         for path in self._checkpoints.entries():
-            is_step = path.name.removesuffix(_DRAFT_SUFFIX).isdecimal()
-            if is_step and path.name not in map(str, kept):
-                (path / _COMMITTED).unlink(missing_ok=True)  # first, in case of a kill
+            if re.fullmatch(rf"\d+{re.escape(_DRAFT_SUFFIX)}", path.name):
                 path.rmtree()
+        for step in set(steps[: -self._keep]) - set(best_steps(self._merits)):
+            path = folder / str(step)
+            # First it stops being a checkpoint, in case of a kill.
+            if is_remote(path):
+                (path / _COMMITTED).unlink()
+            else:
+                path = path.rename(folder / f"{step}{_DRAFT_SUFFIX}")
+            path.rmtree()

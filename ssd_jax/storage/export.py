@@ -3,8 +3,7 @@
 import contextlib
 import dataclasses
 import json
-import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,18 +13,23 @@ import safetensors.numpy
 from ssd_jax.config.rules import updated
 from ssd_jax.data.hub_tokenizers import hub_tokenizer
 from ssd_jax.data.tokenizer import Tokenizer
-from ssd_jax.storage import card, stored
+from ssd_jax.storage import card, drafts, stored
 from ssd_jax.storage.architectures import Task, is_causal
 from ssd_jax.storage.card import CardText
 from ssd_jax.storage.migrations import with_conventions
 from ssd_jax.storage.pretrained import read_pretrained
-from ssd_jax.storage.source import Source, Tensors
+from ssd_jax.storage.source import Source, Tensors, Unreachable
 from ssd_jax.storage.stored import StoredModel
 from ssd_jax.utils.errors import InputError, explained
 
 _CONFIG, _TOKENIZER, _WEIGHTS = "config.json", "tokenizer.json", "model.safetensors"
 _CARD = "README.md"
 _COPY_AGAIN = "Copy or export the model again."
+# In transformers' layout, these say how a model is used, besides its config and its tokenizer.
+SETTINGS_FILES = (
+    *("generation_config.json", "modules.json"),
+    *("sentence_bert_config.json", "config_sentence_transformers.json"),
+)
 DTYPES = ("float32", "float16")
 
 
@@ -45,8 +49,7 @@ def is_export(folder: Path) -> bool:
 def check_output(folder: Path, dtype: str) -> None:
     if dtype not in DTYPES:
         raise InputError(f"dtype must be one of {', '.join(DTYPES)}, not {dtype!r}.")
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        raise InputError(f"{folder} exists already. Give a new or empty folder.")
+    drafts.check_is_empty(folder)
 
 
 def _cast(tensors: Tensors, dtype: str) -> Tensors:
@@ -58,24 +61,6 @@ def _cast(tensors: Tensors, dtype: str) -> Tensors:
     if not stored.all_finite(cast):
         raise InputError(f"Some weights are too large for {dtype}. Use float32.")
     return cast
-
-
-@contextlib.contextmanager
-def _writing(folder: Path) -> Iterator[Path]:
-    """A new folder appears whole, or not at all. An empty one is filled, with its config last."""
-    with explained(f"Can't write {folder}"):
-        # A rename can't replace the current folder, a link or a mount point.
-        is_new = not (folder := folder.resolve()).exists()
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=folder.parent if is_new else folder) as scratch:
-            draft = Path(scratch, "model")
-            draft.mkdir()
-            yield draft
-            if is_new:
-                draft.replace(folder)
-                return
-            for path in sorted(draft.iterdir(), key=lambda path: path.name == _CONFIG):
-                path.replace(folder / path.name)
 
 
 def write_export(folder: Path, export: Export, dtype: str, license: str | None = None) -> None:
@@ -101,7 +86,7 @@ def write_export(folder: Path, export: Export, dtype: str, license: str | None =
         "tokenizer_digest": model.tokenizer.content_digest,
     }
     own_card = model.card or card.export_card(model, export.card, about["extensions"])
-    with _writing(folder) as draft:
+    with drafts.drafting(folder, last=_CONFIG) as draft:
         (draft / _WEIGHTS).write_bytes(safetensors.numpy.save(weights))
         (draft / _TOKENIZER).write_text(model.tokenizer.definition, encoding="utf-8")
         (draft / _CONFIG).write_text(json.dumps(about, indent=2) + "\n", encoding="utf-8")
@@ -117,14 +102,35 @@ def copy_as_safetensors(source: Source, folder: Path, dtype: str, license: str |
     task: Task = "causal LM" if is_causal(config["model_type"]) else "masked LM"
     if any(name.startswith("classifier.") for name in tensors):
         task = "sequence classifier"
+    elif task == "masked LM" and _find(source, "modules.json"):
+        task = "sentence encoder"
     read_pretrained(source, task)  # what can't be opened isn't copied
     weights, tokenizer = _cast(tensors, dtype), hub_tokenizer(source.name)
-    with _writing(folder) as draft:
+    with drafts.drafting(folder, last=_CONFIG) as draft:
         (draft / _WEIGHTS).write_bytes(safetensors.numpy.save(weights, {"format": "pt"}))
         tokenizer.save_pretrained(draft)
-        (draft / _CONFIG).write_bytes(source.need(_CONFIG).read_bytes())
+        for name in (_CONFIG, *SETTINGS_FILES, *_module_configs(source), "LICENSE"):
+            if path := _find(source, name):
+                (draft / name).parent.mkdir(parents=True, exist_ok=True)
+                (draft / name).write_bytes(path.read_bytes())
         own_card = source.card() or card.transformers_card(config["model_type"])
         (draft / _CARD).write_bytes(card.with_license(own_card, license))
+
+
+def _find(source: Source, file: str) -> Path | None:
+    """With no connection, a file that isn't in the cache is none that opening the model needs."""
+    with contextlib.suppress(Unreachable):
+        return source.find(file)
+    return None
+
+
+def _module_configs(source: Source) -> list[str]:
+    """Those of a model in the layout of sentence-transformers, such as 1_Pooling/config.json."""
+    modules = source.json("modules.json") if _find(source, "modules.json") else []
+    folders = [Path(each["path"]) for each in modules]
+    if any(folder.anchor or ".." in folder.parts for folder in folders):
+        raise InputError(f"The modules.json of {source} names a folder outside the model.")
+    return [(folder / _CONFIG).as_posix() for folder in folders if folder.parts]
 
 
 def describe_export(source: Source) -> tuple[StoredModel, int]:

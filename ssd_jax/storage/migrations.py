@@ -8,6 +8,12 @@ from typing import Any
 from ssd_jax.data.conventions import Conventions
 
 
+def with_reader_version(run: Mapping[str, Any]) -> Mapping[str, Any]:
+    """A run from before version 3 goes on reading and splitting its text as it began to."""
+    data = {"reader_version": 1, **run["config"]["data"]}
+    return {**run, "config": {**run["config"], "data": data}}
+
+
 def with_conventions(record: Mapping[str, Any], definition: str) -> Mapping[str, Any]:
     """Exports before version 3, and checkpoints before 4, record only the start and end tokens."""
     if "conventions" in record:

@@ -18,6 +18,8 @@ from ssd_jax.config.rules import updated
 from ssd_jax.config.sections import Config
 from ssd_jax.storage import stored
 from ssd_jax.storage.checkpoints import Checkpoint, Checkpoints
+from ssd_jax.storage.merits import best_steps
+from ssd_jax.storage.migrations import with_reader_version
 from ssd_jax.utils.errors import InputError, explained
 from ssd_jax.utils.files import is_remote, replace_text
 
@@ -34,7 +36,8 @@ _OF_THE_MODELS_USE = (
 _MAY_CHANGE = (
     *_OF_THE_MODELS_USE,
     *("data.path", "data.tfds", "data.url", "data.toy_documents", "data.cache"),
-    *("data.format", "data.quoting", "data.validation_path"),
+    *("data.format", "data.quoting", "data.prompt_path"),
+    *("data.validation_path", "data.validation_prompt_path"),
     *("classifier.model", "classifier.labels"),
     *("model.remat", "train.accumulation", "train.rows_at_once", "train.shard_weights"),
     *("train.steps", "train.log_every", "train.eval_"),
@@ -82,7 +85,7 @@ class RunDirectory:
 
     def read_record(self, mend: str = _ELSEWHERE) -> RunRecord:
         with explained(f"{self.record} is damaged", mend):
-            record = json.loads(self.record.read_bytes())
+            record = with_reader_version(json.loads(self.record.read_bytes()))
             return RunRecord(*stored.read_header(record, self.folder), record["data_fingerprint"])
 
     def require_extensions(self, sections: Mapping[str, Any]) -> None:
@@ -169,12 +172,19 @@ class RunDirectory:
 
     def checkpoint(self, which: str = "latest") -> Checkpoint:
         """`which` is latest, best, or a step."""
+        if which in ("latest", "best"):
+            self.checkpoints.check_none_is_hidden()
         if not (steps := self.checkpoints.steps()):
             raise InputError(f"The run in {self.folder} has no checkpoint yet.")
         if which == "best":
-            if not (merits := self.checkpoints.merits()):
+            if not (best := best_steps(self.checkpoints.merits())):
                 raise InputError(f"No checkpoint in {self.folder} has a held-out loss.")
-            which = str(max(merits, key=merits.__getitem__))
+            if len(best) > 1:
+                log.warning(
+                    f"Step {best[0]} is the best since the settings of evaluation last changed. "
+                    f"The best with other settings are kept too: {', '.join(map(str, best[1:]))}."
+                )
+            which = str(best[0])
         if which not in ("latest", *map(str, steps)):
             known = ", ".join(map(str, steps))
             raise InputError(f"{self.folder} has no checkpoint {which}. It has: best, {known}.")

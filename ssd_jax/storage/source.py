@@ -66,6 +66,13 @@ class Source:
                 ) from None
             except huggingface_hub.errors.EntryNotFoundError:
                 return None
+            except huggingface_hub.errors.GatedRepoError:
+                raise  # which `explained` words
+            except huggingface_hub.errors.RepositoryNotFoundError:
+                raise InputError(
+                    f"The Hub has no model {self.name}, or it is private. Check the name, or log "
+                    "in with `hf auth login`."
+                ) from None
 
     def need(self, *files: str) -> Path:
         """Returns the local path of the first of `files` that exists, or raises."""

@@ -50,7 +50,6 @@ def train(
     wrap: Callable[[StoredModel], Any],
 ) -> Any:
     """Does the work of `ssd_jax.fit`. `wrap` makes the object that users get from the weights."""
-    parallel.run_on_calling_thread()
     run = RunDirectory(workdir)
     run.require_extensions(values)
     config = check_training_config(values)
@@ -88,6 +87,7 @@ def train(
 
 def _with_own_defaults(config: Config, values: Mapping[str, Any], recorded: Config) -> Config:
     """A resumed run keeps the settings whose defaults may have been others when it began."""
+    config = updated(config, {"data": {"reader_version": recorded.data.reader_version}})
     if config.optimizer.name == "muon" and not config.optimizer.muon_panel:
         config = updated(config, {"optimizer": {"muon_panel": recorded.optimizer.muon_panel}})
     return with_default_next_token_weight(config, values, recorded.diffusion.next_token_weight)
@@ -102,6 +102,7 @@ def check_sample_section(config: Config) -> None:
 def _latest_sound(run: RunDirectory, layout: parallel.DeviceLayout) -> _Saved:
     """The latest checkpoint that isn't damaged. All processes find the same one."""
     with parallel.failing_together():
+        run.checkpoints.check_none_is_hidden()
         steps = run.checkpoints.steps()
     _check_same({"configs": layout.is_sharded, "checkpoints": steps[-1:]})
     errors = []
@@ -204,7 +205,7 @@ def _record(run: RunDirectory, config: Config, data: TrainingData, step: int) ->
     with parallel.failing_together():
         is_recorded = run.record.exists() and run.read_record().config == config
         if parallel.is_first() and (step < config.train.steps or not is_recorded):
-            for later in (each for each in run.checkpoints.steps() if each > step):
+            for later in (each for each in run.checkpoints.numbered() if each > step):
                 moved = run.checkpoints.set_aside(later)
                 log.warning("Moved the checkpoint of step %d to %s.", later, moved)
             run.write_record(config, data.fingerprint)

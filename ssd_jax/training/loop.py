@@ -20,6 +20,7 @@ from ssd_jax.protocols import Model, WeightedSum
 from ssd_jax.sampling.pipeline import assemble, samples_of
 from ssd_jax.sampling.request import check_request
 from ssd_jax.storage.checkpoints import Saver
+from ssd_jax.storage.merits import Scores
 from ssd_jax.storage.run import RunDirectory
 from ssd_jax.storage.stored import StoredModel, all_finite
 from ssd_jax.training.callbacks import Callback, run_callbacks
@@ -64,8 +65,9 @@ class Trainer:
         self._is_trained = functools.partial(family_of(config).is_trained, config)
         self.saver = Saver(run.checkpoints, config, self.tokenizer)
         self.references, self.held_out = data.references, None
-        if rows := data.held_out:
-            self.held_out = rows.rows(np.arange(min(len(rows), config.train.eval_rows)))
+        self._held_out_count = min(len(data.held_out or ()), config.train.eval_rows)
+        if data.held_out:
+            self.held_out = data.held_out.rows(np.arange(self._held_out_count))
 
     def train(
         self,
@@ -225,9 +227,13 @@ class Trainer:
         with parallel.failing_together():
             for arrays in groups.values():
                 self._check_finite(arrays, step)
-        best_by = self.config.train.best_by
-        score = None if best_by == "loss" else scores.get(f"held_out/{best_by}")
-        self.saver.save(step, groups, scores.get("held_out/loss"), score)
+        train, loss = self.config.train, scores.get("held_out/loss")
+        if train.best_by == "loss":
+            recorded = Scores(loss, None, self._held_out_count)
+        else:
+            count = min(len(self.references), train.eval_prompts)
+            recorded = Scores(loss, scores.get(f"held_out/{train.best_by}"), count)
+        self.saver.save(step, groups, recorded)
 
     def _check_finite(self, values: Mapping[str, Any], step: int) -> None:
         if not all_finite(values):

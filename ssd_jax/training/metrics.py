@@ -31,7 +31,8 @@ def _forget_after(path: epath.Path, step: int) -> None:
         with explained(f"{path} is damaged", "Move it away to resume."):
             lines = path.read_text(encoding="utf-8").split("\n")[:-1]
             kept = [line + "\n" for line in lines if line and json.loads(line)["step"] <= step]
-        replace_text(path, "".join(kept))
+        with explained(f"Can't write {path}", "The checkpoints are kept."):
+            replace_text(path, "".join(kept))
 
 
 def last_samples(workdir: str | os.PathLike[str]) -> list[str]:

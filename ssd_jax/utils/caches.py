@@ -3,9 +3,7 @@
 import contextlib
 import functools
 import os
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 from filelock import FileLock
 
@@ -21,39 +19,19 @@ def cache_folder() -> Path:
 
 
 def _drop_unfinished(folder: Path) -> None:
-    """Deletes programs with no access-time file: they were cut off, and would jam JAX's cache."""
+    """JAX writes a program and then its access time. One that was cut off would jam its cache."""
     with FileLock(folder / ".lockfile", timeout=10):  # the lock that JAX itself takes
         for program in folder.glob("*-cache"):
-            if not program.with_name(program.name.removesuffix("cache") + "atime").exists():
+            accessed = program.with_name(program.name.removesuffix("cache") + "atime")
+            if not accessed.exists() or accessed.stat().st_mtime_ns < program.stat().st_mtime_ns:
                 program.unlink()
-
-
-def _dropping_damaged(read: Callable[..., Any]) -> Callable[..., Any]:
-    """JAX never writes over a program that it can't read, so it would compile that on every run."""
-
-    @functools.wraps(read)
-    def read_or_drop(cache_key: str, *arguments: Any, **keywords: Any) -> Any:
-        import jax
-
-        try:
-            return read(cache_key, *arguments, **keywords)
-        except Exception as error:
-            program = Path(jax.config.values["jax_compilation_cache_dir"], f"{cache_key}-cache")
-            if isinstance(error, OSError) or not program.is_file():
-                raise
-            program.unlink(missing_ok=True)
-            return None, None
-
-    return read_or_drop
 
 
 @functools.cache  # once a process, so that a later change by the user stands
 def keep_compiled_programs() -> None:
     """Turns on JAX's persistent compile cache, and leaves alone any option that the user set."""
     import jax  # imported late, since commands that only read files don't need it
-    from jax._src import compilation_cache as cache  # it has no public hook
 
-    cache.get_executable_and_time = _dropping_damaged(cache.get_executable_and_time)
     options = jax.config.values
     has_folder = options["jax_compilation_cache_dir"] is not None
     if has_folder or not options["jax_enable_compilation_cache"]:

@@ -10,6 +10,21 @@ class InputError(ValueError):
     """Bad input. The message gives the cause and the fix; commands show it with no traceback."""
 
 
+def causes_of(error: BaseException | None) -> Iterator[BaseException]:
+    """The error, the one that it was raised from, and so on."""
+    while error is not None:
+        yield error
+        error = error.__cause__
+
+
+def _cause(error: Exception) -> str:
+    for each in causes_of(error):
+        # tensorstore names the system's error, such as a full disk, only after long paths.
+        if code := re.search(r"os_error_code='(\d+)'", str(each)):
+            return os.strerror(int(code[1]))
+    return (str(error).strip() or type(error).__name__).splitlines()[0][:200]
+
+
 @contextlib.contextmanager
 def explained(summary: str, mend: str = "", kind: type[InputError] = InputError) -> Iterator[None]:
     """Reports any failure inside as an `InputError`: the `summary`, the cause, then the `mend`.
@@ -22,10 +37,11 @@ def explained(summary: str, mend: str = "", kind: type[InputError] = InputError)
     except InputError:
         raise
     except Exception as error:
-        cause = (str(error).strip() or type(error).__name__).splitlines()[0]
-        # tensorstore names the system's error, such as a full disk, only after long paths.
-        code = re.search(r"os_error_code='(\d+)'", str(error))
-        cause = os.strerror(int(code[1])) if code else cause[:200]
+        cause = _cause(error)
+        # By its name, since huggingface_hub is slow to import. transformers wraps it.
+        if any(type(each).__name__ == "GatedRepoError" for each in causes_of(error)):
+            cause = "it is gated"
+            mend = "Accept its licence on its page on the Hub, and log in with `hf auth login`."
         raise kind(f"{summary}: {cause.rstrip('.')}. {mend}".strip()) from error
 
 
