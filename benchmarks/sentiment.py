@@ -25,10 +25,15 @@ LENGTH = (6, 15)  # the reviews are short, and the model would often end right a
 
 def ways(guide: ssd_jax.Guide, best_of: Sequence[int]) -> list[tuple[dict, dict[str, Any]]]:
     """Each way's name in the table, and its arguments of `generate`."""
+    guided: dict[str, Any] = {"guides": [guide]}
+    diffusion = {"verify": False}
     return [
         ({"model": "unguided"}, {}),
-        ({"model": "defaults"}, {"guides": [guide]}),
-        ({"model": "gradient", "attempts": 1}, {"guides": [guide], "attempts": 1}),
+        ({"model": "defaults"}, guided),
+        ({"model": "gradient", "attempts": 1}, guided | {"attempts": 1}),
+        ({"model": "unguided diffusion"}, diffusion),
+        ({"model": "diffusion"}, guided | diffusion),
+        ({"model": "diffusion", "attempts": 1}, guided | diffusion | {"attempts": 1}),
         *(({"best_of": n}, {"rewards": [guide], "best_of": n}) for n in best_of),
     ]
 

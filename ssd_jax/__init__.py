@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from ssd_jax.training.callbacks import TrainingProgress
     from ssd_jax.utils.errors import InputError
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "Classifier",
     "Draft",

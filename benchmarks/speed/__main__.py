@@ -42,11 +42,12 @@ def sampling(setting: Setting, on_gpu: bool) -> list[Contender]:
 
 
 def training(setting: Setting, on_gpu: bool) -> list[Contender]:
-    whole = {"muon": True, "whole": True}
+    whole, default = {"muon": True, "whole": True}, {"muon": True, "head": True}
     return [
         *_baselines(_TRAINING, "training", setting, on_gpu),
         Contender("ours, AdamW", "ours", "training", {}, setting, _TRAINING),
-        Contender("ours, default", "ours", "training", {"muon": True}, setting, _TRAINING),
+        Contender("ours, default", "ours", "training", default, setting, _TRAINING),
+        Contender("ours, no head", "ours", "training", {"muon": True}, setting, _TRAINING),
         Contender("ours, Muon whole", "ours", "training", whole, setting, _TRAINING),
     ]
 
