@@ -50,8 +50,8 @@ def with_license(card: bytes, license: str | None) -> bytes:
     fields = licenses.header_fields(license)
     if licenses.spelled(fields) != license:
         raise InputError(
-            f"The licence {license!r} is neither an identifier, such as apache-2.0, nor of the form "
-            "'other: NAME <LINK>'."
+            f"The licence {license!r} is neither an identifier, such as apache-2.0, nor of the "
+            "form 'other: NAME <LINK>'."
         )
     if (before := license_of(card)) not in ("", UNKNOWN_LICENSE, license):
         log.warning(
