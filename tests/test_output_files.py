@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from ssd_jax import InputError, evaluate, sample, sweep
+from ssd_jax import InputError, evaluate, prepare, sample, sweep
 from ssd_jax.cli.output import Output, WholeOutput
 
 OUT = Path("out.jsonl")
@@ -122,6 +122,7 @@ def test_a_file_of_a_release_with_no_checksums_is_checked_by_its_prompts(monkeyp
         (evaluate, "--samples b.txt --references in/*.jsonl"),
         (evaluate, "--samples b.txt --training_set in"),
         (evaluate, "--model demo --data in"),
+        (prepare, "prompts --model demo --data in"),
     ],
 )
 def test_an_input_is_never_the_output(command, flags, link):
@@ -132,6 +133,19 @@ def test_an_input_is_never_the_output(command, flags, link):
     with pytest.raises(InputError, match="which is an input"):
         command.main([*flags.split(), f"--output={OUT if link else given}", "--overwrite"])
     assert given.read_bytes() == lines(ROWS)
+
+
+def test_prepare_replaces_neither_the_text_to_parse_nor_a_runs_corpus():
+    Path("a.trees").write_text("a b")
+    with pytest.raises(InputError, match="which is an input"):
+        prepare.main(["labels", "--data=a.trees", "--output=a.trees", "--overwrite"])
+    shutil.copytree(Path(__file__).parent / "stored/v4/run", "run")
+    record = json.loads(Path("run/run.json").read_text())
+    record["config"]["data"]["path"] = str(OUT)
+    Path("run/run.json").write_text(json.dumps(record))
+    OUT.write_bytes(lines(ROWS))
+    with pytest.raises(InputError, match="which is an input"):
+        prepare.main(["prompts", "--model=run", f"--output={OUT}", "--overwrite"])
 
 
 def test_a_models_own_files_are_inputs_and_its_scores_are_not(tiny_judge):

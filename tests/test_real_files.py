@@ -1,6 +1,5 @@
 """Files as other tools write them: each is read whole, or refused by its cause."""
 
-import argparse
 import csv
 import json
 import lzma
@@ -329,7 +328,7 @@ def test_a_runs_own_prompts_come_from_what_it_held_out(tmp_path):
     cache = tokenize(config)
     (run := tmp_path / "run").mkdir()
     RunDirectory(run).write_record(config, cache.contents.fingerprint)
-    args = argparse.Namespace(model=str(run), data=None, format=None, quoting=None)
+    args = prepare_prompts._parser().parse_args([f"--model={run}", f"--output={run}/a.jsonl"])
     held_out = prepare_prompts._documents(args, cache.tokenizer)
     trained_on = cache.tokenizer.decode(cache.training().tokens)
     assert set(held_out) == {line for line in lines if line not in trained_on} and held_out

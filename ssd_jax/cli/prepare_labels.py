@@ -9,15 +9,16 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ssd_jax.cli import common, file_flags
+from ssd_jax.cli.output import WholeOutput, check_not_an_input
 from ssd_jax.config import rules
 from ssd_jax.config.sections import DEFAULT_PARSER
+from ssd_jax.data.folders import find_files
 from ssd_jax.data.labels import TREES
 from ssd_jax.data.parser import MOST_WORDS, Parser
 from ssd_jax.data.sources import read_documents
 from ssd_jax.data.trees import format_tree
 from ssd_jax.data.words import split_words
 from ssd_jax.utils.errors import InputError, explained
-from ssd_jax.utils.files import replace_text
 from ssd_jax.utils.progress import progress_bar
 
 log = logging.getLogger("ssd_jax")
@@ -41,7 +42,8 @@ def main(argv: Sequence[str]) -> None:
     rules.check_value("--max_words", args.max_words, int, rules.between(1, MOST_WORDS))
     if args.output.suffix not in TREES:
         raise InputError(f"{args.output} would hold trees, so end its name in {TREES[0]}.")
-    common.prepare_output(args.output, args.overwrite)
+    check_not_an_input(args.output, find_files(args.data))
+    output = WholeOutput(args.output, args.overwrite)
 
     file_flags.check_apply(args, [], args.data)
     documents = read_documents(file_flags.corpus(args, args.data))
@@ -52,6 +54,6 @@ def main(argv: Sequence[str]) -> None:
     with progress_bar() as bar:
         lines = [format_tree(parse) + "\n" for parse in bar.track(parses, len(texts))]
     with explained(f"Can't write {args.output}"):
-        replace_text(args.output, "".join(lines))
+        output.write("".join(lines))
     skipped = len(documents) - len(texts)
     log.info(f"Wrote {len(lines):,} trees, and skipped {skipped:,} texts as too long.")

@@ -9,9 +9,10 @@ from typing import Any
 
 import ssd_jax
 from ssd_jax.cli import common, file_flags
+from ssd_jax.cli.output import WholeOutput, check_not_an_input
 from ssd_jax.config import rules, sections
+from ssd_jax.data.folders import find_files
 from ssd_jax.utils.errors import explained
-from ssd_jax.utils.files import replace_text
 
 log = logging.getLogger("ssd_jax")
 
@@ -63,6 +64,9 @@ def _documents(args: argparse.Namespace, tokenizer: Any) -> list[Any]:
     config, _, trained_on = run.read_record(remedy)
     if config.data.prompt_column:
         raise ssd_jax.InputError(f"{args.model} was trained on pairs, which have prompts already.")
+    patterns = filter(None, [config.data.validation_path, config.data.path])
+    if args.output.exists():  # else the corpus itself needn't be there
+        check_not_an_input(args.output, (x for each in patterns for x in find_files(each)))
     if own := read_held_out(config.data):
         return own
     if not config.data.validation_fraction:
@@ -89,6 +93,8 @@ def main(argv: Sequence[str]) -> None:
     }.items():
         rules.check_value(f"--{name}", getattr(args, name), int, rule)
     common.prepare_output(args.output, args.overwrite, json_lines=True)
+    check_not_an_input(args.output, find_files(args.data) if args.data else [], [args.model])
+    output = WholeOutput(args.output, args.overwrite)
 
     from ssd_jax.data.prompts import cut_prompts  # after --help, since they import JAX
     from ssd_jax.storage.locate import read_model
@@ -108,5 +114,5 @@ def main(argv: Sequence[str]) -> None:
         )
     lines = (json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
     with explained(f"Can't write {args.output}"):
-        replace_text(args.output, "".join(lines))
+        output.write("".join(lines))
     log.info(f"Wrote {len(rows):,} prompts, and skipped {short:,} documents as too short.")
