@@ -44,6 +44,14 @@ def test_blank_lines_keep_parallel_files_in_step(tmp_path):
     assert pairs == [("eins", "one"), ("", "three"), ("vier", "four")]
 
 
+@pytest.mark.parametrize("english", [b"one\ntwo\n", b"one\r\r\ntwo\r\r\n", b"one\rtwo\r"])
+def test_a_stray_carriage_return_keeps_parallel_files_in_step(tmp_path, english):
+    (tmp_path / "a.de").write_bytes(b"eins\rja\nzwei\n")
+    (tmp_path / "a.en").write_bytes(english)
+    pairs = read(tmp_path / "a.en", prompt_path=tmp_path / "a.de")
+    assert pairs == [("eins\rja", "one"), ("zwei", "two")]
+
+
 @pytest.mark.parametrize("lines", [2, 4])
 def test_parallel_files_of_unequal_length_are_refused(tmp_path, lines):
     (tmp_path / "a.txt").write_text("a line\n" * lines)

@@ -40,6 +40,13 @@ def test_aligned_references_as_files_or_as_a_glob(bleu):
         bleu(samples, "--references", CASES / "aligned")
 
 
+def test_a_stray_carriage_return_ends_no_line(bleu):
+    texts = [TEXTS[0].replace(" ", "\r", 1), *TEXTS[1:]]
+    first = [*FIRST[:2], FIRST[2].replace(" ", "\r", 1)]
+    found = bleu(written("out.txt", texts), "--references", written("r.txt", first))
+    assert found == sacrebleu.corpus_bleu(TEXTS, [FIRST]).score
+
+
 def test_a_list_of_references_for_each_prompt(bleu):
     flags = f"--references={CASES}/listed_references.jsonl", "--prompt_column=concepts"
     assert bleu(CASES / "listed_samples.jsonl", *flags, "--column=targets") == 64.18

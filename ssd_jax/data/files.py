@@ -114,15 +114,16 @@ def parallel_lines(prompts: Path, responses: Path) -> Iterator[tuple[str, str]]:
                 f"data.prompt_path pairs the lines of two text files, and {path} is not one. "
                 "For a table or JSON, set data.prompt_column instead."
             )
-        for count, line in enumerate(read_lines(path), start=1):
-            filled = filled if line.isspace() else max(filled, count)
+        for count, line in enumerate(text_files.aligned_lines(path), start=1):
+            filled = max(filled, count) if line.strip() else filled
         counts.append(count)
     if filled > min(counts):
         raise InputError(
             f"{prompts} has {counts[0]:,} lines, and {responses} has {counts[1]:,}. "
             "Each prompt needs its response on the same line of the other file."
         )
-    return itertools.islice(zip(read_lines(prompts), read_lines(responses), strict=False), filled)
+    pairs = zip(*map(text_files.aligned_lines, (prompts, responses)), strict=False)
+    return itertools.islice(pairs, filled)
 
 
 def _check_readable(path: Path) -> None:

@@ -75,12 +75,12 @@ def format_of(path: Path) -> str:
     return inner + path.suffix.lower() * (is_compressed(path) and inner == ".parquet")
 
 
-def read_lines(path: Path, longest: int | None = None) -> Iterator[str]:
+def read_lines(path: Path, longest: int | None = None, newline: str | None = None) -> Iterator[str]:
     """Yields the lines of a UTF-8 file, compressed or not. An empty file is an error."""
     number, is_blank = 0, True
     opener = _DECOMPRESSORS.get(path.suffix.lower(), lambda path: path.open("rb"))
     try:
-        with io.TextIOWrapper(opener(path), encoding="utf-8-sig") as file:
+        with io.TextIOWrapper(opener(path), encoding="utf-8-sig", newline=newline) as file:
             while line := file.readline((longest or MAX_CHARACTERS) + 1):
                 if "\0" in line:
                     raise InputError(
@@ -100,6 +100,12 @@ def read_lines(path: Path, longest: int | None = None) -> Iterator[str]:
         ) from None
     if is_blank:
         raise InputError(f"{path} is empty.")
+
+
+def aligned_lines(path: Path) -> Iterator[str]:
+    """Lines with no ends. A stray CR, as in WMT's files, must not shift those that follow it."""
+    has_line_feeds = next(read_lines(path, newline="\n")).endswith("\n")
+    return (x.rstrip("\r\n") for x in read_lines(path, newline="\n" if has_line_feeds else None))
 
 
 def find_column(names: Collection[str], columns: Sequence[str]) -> str | None:

@@ -12,6 +12,7 @@ from ssd_jax.data.prompts import PROMPT_COLUMNS
 from ssd_jax.data.targets import Target, check_controls, parse_target
 from ssd_jax.data.text_files import (
     Record,
+    aligned_lines,
     check_size,
     find_column,
     no_column,
@@ -92,7 +93,7 @@ def is_plain(path: Path, reading: Reading) -> bool:
 def lines_of(path: Path, reading: Reading) -> list[str]:
     """Every line of a text file, blank or not."""
     read_cells(path, SAMPLE_COLUMNS, reading)  # which refuses a file of another format
-    return [line.removesuffix("\n") for line in read_lines(path)]
+    return list(aligned_lines(path))
 
 
 def read_entries(
