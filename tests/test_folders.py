@@ -1,5 +1,6 @@
 """Which files of a folder or a glob are the corpus."""
 
+import gzip
 import json
 import logging
 import os
@@ -10,7 +11,7 @@ from helpers import CASES, column, run_config
 
 import ssd_jax
 from ssd_jax.config.sections import DataConfig
-from ssd_jax.data.sources import read_documents, read_held_out
+from ssd_jax.data.sources import Corpus, read_documents, read_held_out
 from ssd_jax.data.toy import toy_corpus
 
 STORED = CASES.parent / "stored/v2"
@@ -101,3 +102,24 @@ def test_a_held_out_set_that_is_the_whole_corpus_is_refused(tmp_path, held_out):
     (tmp_path / "link.txt").symlink_to("a.txt")
     with pytest.raises(ssd_jax.InputError, match="Nothing is left to train on"):
         read(tmp_path / "a.txt", validation_path=str(tmp_path / held_out))
+
+
+def test_held_out_documents_are_left_out_of_any_other_file(tmp_path):
+    (held_out := tmp_path / "dev.txt").write_text("a b\nc\n")
+    (tmp_path / "dev.txt.gz").write_bytes(gzip.compress(held_out.read_bytes()))
+    (tmp_path / "dev.jsonl").write_text('{"text": "c"}')
+    config = DataConfig(path=str(tmp_path), validation_path=str(held_out))
+    with pytest.raises(ssd_jax.InputError, match="Nothing is left to train on"):
+        read_documents(config)
+    (tmp_path / "all.txt").write_text("d\na  b\nc\ne\n")
+    assert read_documents(config) == ["d", "e"]
+    stamp = Corpus(config).stamp()
+    held_out.write_text("d\n")
+    assert Corpus(config).stamp() != stamp
+
+
+def test_only_a_whole_pair_is_a_copy_of_a_held_out_one(tmp_path):
+    (tmp_path / "a.csv").write_text("q,text\na,b\na,c\nd,b\n")
+    (tmp_path / "dev.csv").write_text("q,text\na,b\n")
+    pairs = read(tmp_path, prompt_column="q", validation_path=str(tmp_path / "dev.csv"))
+    assert pairs == [("a", "c"), ("d", "b")]

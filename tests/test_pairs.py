@@ -210,6 +210,7 @@ def reversing(tmp_path_factory):
     pairs = [(f"{a} {b}", f"{b} {a}") for a in words for b in words]
     data = {"path": write_pairs(folder / "train.csv", pairs), "pack": True}
     data["validation_path"] = write_pairs(folder / "dev.csv", [*pairs[1:5], ("a b", "b a c")])
+    data["reader_version"] = 1  # which trains on those pairs too, so that a score can be perfect
     train = {"steps": 150, "batch_size": 8, "checkpoint_every": 50, "keep_checkpoints": 1}
     train |= {"best_by": "chrf", "eval_every": 50, "eval_samples": 1}
     others = {

@@ -20,7 +20,7 @@ from ssd_jax.data.conventions import trim
 from ssd_jax.data.conversations import Conversation
 from ssd_jax.data.files import JSON, JSON_LINES, PARQUET, Reading, parallel_lines, read_cells
 from ssd_jax.data.folders import find_files, listed, without_copies
-from ssd_jax.data.pairs import Document, Pair, swapped, values_of
+from ssd_jax.data.pairs import Document, Pair, swapped, texts_of, values_of
 from ssd_jax.data.text_files import check_size
 from ssd_jax.data.tfds import TfdsDataset
 from ssd_jax.data.toy import toy_corpus
@@ -108,7 +108,10 @@ class Corpus:
 
     def stamp(self) -> str:
         """A hash of the files' paths, sizes and times, to detect changes without reading."""
-        files = [*self.files, *self._prompt_files]
+        config, files = self._config, [*self.files, *self._prompt_files]
+        if not self._is_earlier:  # its documents are left out of training
+            own = filter(None, [config.validation_path, config.validation_prompt_path])
+            files += [x for each in own for x in find_files(each)]
         stats = [(str(x.resolve()), x.stat().st_size, x.stat().st_ctime_ns) for x in files]
         version = [] if self._is_earlier else [self._config.reader_version]
         return hashlib.sha256(ascii([self.address, stats, *version]).encode()).hexdigest()
@@ -136,6 +139,23 @@ class Corpus:
         return values_of(self._config.swap_fields, opening), bound
 
     def _documents(self) -> Iterator[Document]:
+        """Another file may hold the held-out text too, compressed or among other text."""
+        if self._is_earlier or not self._config.validation_path:
+            yield from self._all_documents()
+            return
+        held_out, count, copies = set(map(_tidied, read_held_out(self._config))), 0, 0
+        for document in self._all_documents():
+            count += 1
+            if _tidied(document) in held_out:
+                copies += 1
+            else:
+                yield document
+        if copies == count:
+            raise InputError("Nothing is left to train on, since data.validation_path has it all.")
+        if copies:
+            log.info(f"Not trained on: {copies:,} copies of documents in data.validation_path.")
+
+    def _all_documents(self) -> Iterator[Document]:
         config = self._config
         if self._tfds:
             yield from self._with_text(config.tfds, self._tfds)
@@ -185,6 +205,10 @@ class Corpus:
             raise InputError(f"{place} has no text in the column {self._config.column!r}.")
         if blank:
             log.warning("%s: skipped %d rows that have no text.", place, blank)
+
+
+def _tidied(document: Document) -> bytes:
+    return b"".join(split.side_digest(text, "tidied") for text in texts_of(document))
 
 
 def _find(config: DataConfig, pattern: str) -> list[Path]:
