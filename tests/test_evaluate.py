@@ -131,6 +131,11 @@ def test_an_empty_sample_is_never_dropped(tmp_path):
 def test_a_line_of_the_end_token_parts_samples_of_several_lines(tmp_path):
     (tmp_path / "a.txt").write_text("a\n\nb\n<|endoftext|>\nc\n")
     assert results(tmp_path / "a.txt")[0]["counts"] == {"samples": 2, "empty": 0}
+    (tmp_path / "a.txt").write_text("<|endoftext|>\na\n" + "<|endoftext|>\n" * 2)
+    assert results(tmp_path / "a.txt")[0]["counts"] == {"samples": 2, "empty": 1}
+    (tmp_path / "a.txt").write_text("a<|endoftext|>\nb\n<|endoftext|>\nc<|endoftext|>\n")
+    with pytest.raises(ssd_jax.InputError, match="line 1 .* may be an empty sample"):
+        results(tmp_path / "a.txt")
 
 
 def test_json_lines_under_another_name_are_neither_written_nor_read_as_text(tmp_path):

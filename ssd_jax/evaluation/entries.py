@@ -135,10 +135,28 @@ def _plain_records(path: Path, reading: Reading, is_aligned: bool) -> list[Recor
     lines = lines_of(path, reading)
     if not is_aligned:
         if any(line.strip() in reading.separators for line in lines):
-            return list(read_records(path, SAMPLE_COLUMNS, reading))
+            return _parted_records(path, lines, reading.separators)
         while not lines[-1].strip():
             lines.pop()
     return [Record(line, {}, f"{path}, line {n}") for n, line in enumerate(lines, start=1)]
+
+
+def _parted_records(path: Path, lines: Sequence[str], separators: Sequence[str]) -> list[Record]:
+    """Samples of several lines. Two separators in a row have an empty one between them."""
+    samples: list[list[str]] = [[]]
+    for number, line in enumerate(lines, start=1):
+        if line.strip() in separators:
+            samples.append([])
+        elif marker := next((x for x in separators if x in line), None):
+            raise InputError(
+                f"{path}, line {number} has {marker} beside text, so a line of it alone may be an "
+                "empty sample, or may part longer ones. Remove the markers, or use JSON Lines."
+            )
+        else:
+            samples[-1].append(line)
+    texts = ["\n".join(each) for each in samples]
+    texts = texts[not texts[0].strip() : len(texts) - (not texts[-1].strip())]
+    return [Record(text, {}, f"{path}, sample {n}") for n, text in enumerate(texts, start=1)]
 
 
 def check_not_a_list(path: Path, references: Sequence[str], reading: Reading) -> None:
