@@ -7,6 +7,7 @@ import pytest
 import sacrebleu
 
 from ssd_jax import InputError, evaluate
+from ssd_jax.evaluation.entries import read_entries
 
 CASES = Path(__file__).parent / "cases"
 TEXTS = ["the soup was warm and good", "the staff were kind to us", "we will be back next week"]
@@ -95,3 +96,9 @@ def test_a_list_spelled_out_in_a_table_is_refused(bleu):
     for flags in (["--gold_column=refs"], ["--references=a.csv", "--column=refs"]):
         with pytest.raises(InputError, match="a list of references in each cell"):
             bleu("a.csv", *flags)
+
+
+def test_a_number_is_gold_as_the_file_spells_it(tmp_path):
+    path = tmp_path / "a.jsonl"
+    path.write_text('{"text": "a", "gold": 0}\n{"text": "b", "gold": 1.50}')
+    assert [x.gold for x in read_entries(path)] == [("0",), ("1.50",)]

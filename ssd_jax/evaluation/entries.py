@@ -78,7 +78,8 @@ def groups_of(entries: Sequence[Entry]) -> list[list[int]]:
 
 
 def as_gold(value: Any, place: str) -> tuple[str, ...]:
-    texts = [as_text(value, "gold", place)] if isinstance(value, str | dict) else value
+    is_one = isinstance(value, str | dict | int | float)
+    texts = [as_text(value, "gold", place, numbers=True)] if is_one else value
     if not (isinstance(texts, list | tuple) and texts and all(isinstance(x, str) for x in texts)):
         raise InputError(f"{place}: gold must be a string or a list of them, not {value!r:.40}.")
     if not (filled := tuple(as_text(x, "gold", place) for x in texts if x.strip())):
