@@ -28,6 +28,8 @@ def scores(tmp_path, samples, *flags):
         ("\n<s>One.</s>\n", "\nOne.\n"),
         ("one [PAD] two", "one two"),
         ("START a pub . END PAD PAD", "a pub ."),
+        ("pub . END START a bar", "pub .\na bar"),
+        ("<｜begin▁of▁sentence｜>It left.<｜end▁of▁sentence｜>", "It left."),
         ("THE END", "THE END"),
         (" a <b>bold</b> <unk> [MASK] [1] ", " a <b>bold</b> <unk> [MASK] [1] "),
         ("<s></s>", ""),

@@ -4,9 +4,12 @@ import re
 from collections.abc import Iterable
 
 # An unknown word or a mask stands for a word, and removing it would hide a failure.
-_USUAL = r"<\|(?!unk|mask)[\w▁]+\|>|</?s>|[<\[](?:cls|sep|pad|bos|sos|eos)[>\]]|<\w+_of_turn>"
+_USUAL = (
+    r"<[|｜](?!unk|mask)[\w▁]+[|｜]>"  # DeepSeek's bars are full-width
+    r"|</?s>|[<\[](?:cls|sep|pad|bos|sos|eos)[>\]]|<\w+_of_turn>"
+)
 _OF_DIFFUSION_LM = r"\b(?:START|END|PAD)\b"  # only in a text that has its authors' layout
-_DIFFUSION_LM_LAYOUT = re.compile(r"START\s.*\s(?:END|PAD)", re.DOTALL)
+_DIFFUSION_LM_LAYOUT = re.compile(r"START\s.*\s(?:END|PAD)|.*\bEND\s+START\b.*", re.DOTALL)
 
 
 class Markers:
@@ -28,7 +31,7 @@ class Markers:
             if run.start() <= first:
                 return " " * (continues and " " in run[0])
             # A line break parts two documents, as it does in our own samples.
-            return "\n" if re.sub(r"(?i)pad", "", run[0]).strip(" <>[]|") else " "
+            return "\n" if re.sub(r"(?i)pad", "", run[0]).strip(" <>[]|｜▁") else " "
 
         # The lookbehind keeps a long run of spaces from being searched again at each one.
         return re.sub(rf"(?<! ) *(?:{marker})(?:\s*(?:{marker}))* *", between, text)
