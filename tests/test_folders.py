@@ -41,6 +41,7 @@ def test_a_dataset_from_the_hub_is_read_without_its_card(caplog):
 def test_cards_and_licences_are_read_only_if_named(tmp_path):
     write(tmp_path, "Readme.txt", "README_zh.md", "a/readme.md", "LICENSE", "LICENSE-MIT.txt")
     write(tmp_path, "licence.txt", "LICENSES/MIT.txt", "dataset_card.md", "dataset_info.json")
+    write(tmp_path, "README.md.gz", "DATASHEET.md", "CONTRIBUTING.md", "COPYRIGHT.txt")
     with pytest.raises(ssd_jax.InputError, match="other than a card"):
         read(tmp_path)
     write(tmp_path, *(texts := ["license_plates.txt", "notice/a.txt", "notices.md"]))
@@ -52,6 +53,8 @@ def test_runs_caches_and_exports_are_not_corpus(tmp_path):
     for name in ("run", "tokens", "export"):
         shutil.copytree(STORED / name, tmp_path / "runs" / name)
     shutil.copytree(STORED / "run", tmp_path, dirs_exist_ok=True)
+    shutil.copytree(STORED.parent / "release-0.2/unfinished/sweep", tmp_path / "sweep")
+    write(tmp_path, "sweep/table.md")
     (tmp_path / "words").mkdir()
     (tmp_path / "words/run.json").write_text(json.dumps(["To move fast."]))
     assert read(tmp_path) == read(tmp_path / "**/*.json*") == ["To move fast."]

@@ -16,17 +16,21 @@ from ssd_jax.utils.errors import InputError
 log = logging.getLogger(__name__)
 
 # README.zh.md and LICENSE-MIT.txt describe a dataset, but license_plates.txt may be one.
-_NAMES = r"readme|licen[cs]es?|copying|notice|citation|changelog|(data(set)?|model)[-_ ]?card"
+_NAMES = (
+    r"readme|licen[cs]es?|copying|copyright|notice|citation|changelog|contributing|code_of_conduct"
+    r"|datasheet|(data(set)?|model)[-_ ]?card"
+)
 _DESCRIPTION = re.compile(
     rf"(?i:({_NAMES}|dataset_(infos?|dict))((\.\w\w)?\.(md|te?xt|rst|cff|json))?)"
     r"|((?i:readme)|LICEN[CS]E|COPYING)[-_. ].*(?i:\.md|\.te?xt)"
 )
-# The record of a run, a token cache and an export, each with what is stored beside it.
+# The record of a run, a token cache, an export and a sweep, each with what is stored beside it.
 _STORED = {
     "run.json": ("metrics.jsonl", "checkpoints", "tensorboard"),
     "cache.json": ("tokenizer.json", "train.tokens", "train.ends")
     + ("held_out.tokens", "held_out.ends", "held_out.hashes"),
     "config.json": ("tokenizer.json", "model.safetensors"),
+    "sweep.json": ("points", "table.md", "scores.json"),
 }
 _MOST_LISTED = 20
 
@@ -74,17 +78,18 @@ def listed(files: Sequence[Path]) -> str:
 
 
 def is_stored(path: Path) -> bool:
-    """Whether ssd_jax wrote this file or folder, as part of a run, a token cache or an export."""
+    """Whether ssd_jax wrote this file or folder, for a run, a cache, an export or a sweep."""
     records = (path.with_name(k) for k, beside in _STORED.items() if path.name in (k, *beside))
     for record in filter(Path.is_file, records):
         with record.open("rb") as file:
-            if b'"format_version"' in file.read(100):
+            if record.name == "sweep.json" or b'"format_version"' in file.read(100):
                 return True
     return False
 
 
 def _may_be_corpus(path: Path) -> bool:
-    is_about = _DESCRIPTION.fullmatch(path.name) and (path.is_file() or path.name == "LICENSES")
+    name = path.stem if is_compressed(path) else path.name
+    is_about = _DESCRIPTION.fullmatch(name) and (path.is_file() or path.name == "LICENSES")
     return not (is_about or is_stored(path))
 
 
