@@ -77,6 +77,12 @@ def test_a_compressed_file_that_is_cut_short_or_is_not_compressed(tmp_path, endi
             read(tmp_path)
 
 
+def test_a_zstandard_file_with_a_long_window_is_not_called_damaged(tmp_path):
+    (tmp_path / "a.txt.zst").write_bytes(bytes.fromhex("28b52ffd 00 a8 110000") + b"a\n")
+    with pytest.raises(ssd_jax.InputError, match="zstd -d --long=31"):
+        read(tmp_path)
+
+
 def test_parquet_files(tmp_path, caplog):
     table = pyarrow.table({"id": range(4), "Ref": [*DOCUMENTS, None]})
     parquet.write_table(table, tmp_path / "a.parquet", row_group_size=2)

@@ -95,6 +95,10 @@ def read_lines(path: Path, longest: int | None = None, newline: str | None = Non
     except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
         if isinstance(error, OSError) and error.errno:
             raise InputError(f"Can't read {path}: {os.strerror(error.errno)}.") from None
+        if "too much memory" in str(error):
+            raise InputError(
+                f"{path} was compressed with --long. Unpack it first, with `zstd -d --long=31`."
+            ) from None
         raise InputError(
             f"{path} is not a whole {path.suffix} file ({error}). Copy it again."
         ) from None
