@@ -49,7 +49,7 @@ def pairs_in(cells: Iterable[Cell], column: str) -> Iterator[tuple[str, str]]:
         if names[0] is None:
             raise unseen[columns[0]]
         unseen = {x: error for x, error in unseen.items() if x in lacking}
-        parts = [_prompt_text(fields.get(name), name or "", cell.place) for name in names]
+        parts = ["" if x is None else _prompt_text(fields[x], x, cell.place) for x in names]
         yield joined(parts), as_text(cell.value, cell.column, cell.place, numbers=True)
     for error in (unseen or {}).values():  # no row has it, so its name is mistaken
         raise error

@@ -2,7 +2,7 @@
 
 import dataclasses
 import re
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 # Blank lines, then one space. A lone space is left by a separator, and isn't indentation.
 _BEFORE_INDENTATION = re.compile(r"\A(\s*\n)?( (?! ))?")
@@ -41,7 +41,8 @@ class Conventions:
     def from_record(cls, record: dict) -> Self:
         """Reads what `dataclasses.asdict` gave, after JSON has made lists of its tuples."""
         ends, tokens = tuple(record["other_end_ids"]), tuple(map(tuple, record["template_tokens"]))
-        return cls(**record | {"other_end_ids": ends, "template_tokens": tokens})
+        fields: dict[str, Any] = record | {"other_end_ids": ends, "template_tokens": tokens}
+        return cls(**fields)
 
     def trimmed(self, document: str) -> str:
         if self.trimming == "none":

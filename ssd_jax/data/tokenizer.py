@@ -184,7 +184,7 @@ class Tokenizer:
 
         A part is a special token if its text is None.
         """
-        example = self._backend.encode(*["a"] * texts)
+        example = self._backend.encode("a", "a" if texts == 2 else None)
         owners = example.sequence_ids
         if texts == 2 and None not in owners:
             raise InputError("This tokenizer has no separator for a pair of texts.")

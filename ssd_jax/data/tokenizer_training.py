@@ -3,6 +3,7 @@
 import random
 import re
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import tokenizers
 from tokenizers import Regex, decoders, models, normalizers, pre_tokenizers, trainers
@@ -83,7 +84,7 @@ def _train(config: TokenizerConfig, documents: Sequence[str]) -> Tokenizer:
             ]
         )
         backend.decoder = decoders.ByteLevel()
-    whole = backend.pre_tokenizer
+    whole: Any = backend.pre_tokenizer
     if config.kind == "bpe":
         cutting = pre_tokenizers.Split(Regex(f".{{{_LONGEST_PIECE}}}"), "isolated")
         backend.pre_tokenizer = pre_tokenizers.Sequence([*whole, cutting])

@@ -12,13 +12,14 @@ class Scores(NamedTuple):
 
     loss: float | None = None
     score: float | None = None  # the one that train.best_by names, unless that is the loss
-    count: int | None = None  # of the rows or prompts that it is ranked on; recorded from version 4
+    # Of the rows or prompts that it is ranked on; recorded from version 4.
+    count: int | None = None  # type: ignore[assignment]
 
 
 class Merit(NamedTuple):
     value: float  # the best is the highest
     limit: int  # on the number of rows or prompts
-    count: int | None
+    count: int | None  # type: ignore[assignment]
     settings: SampleConfig | None  # that the prompts were answered with
 
 

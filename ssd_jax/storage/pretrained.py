@@ -87,7 +87,8 @@ def read_pretrained(source: Source, task: Task, dtype: str = "float32") -> Pretr
 
 def read_tokenizer(source: Source, task: Task) -> Tokenizer:
     """The model's tokenizer, with the conventions that its files state."""
-    size, ends = _their_config(source, task).vocab_size, []
+    size = _their_config(source, task).vocab_size
+    ends: list[Any] = []
     for file in ("config.json", "generation_config.json") if task == "causal LM" else ():
         named = _optional(source, file).get("eos_token_id")
         ends += named if isinstance(named, list) else [named]
