@@ -126,3 +126,20 @@ def test_only_a_whole_pair_is_a_copy_of_a_held_out_one(tmp_path):
     (tmp_path / "dev.csv").write_text("q,text\na,b\n")
     pairs = read(tmp_path, prompt_column="q", validation_path=str(tmp_path / "dev.csv"))
     assert pairs == [("a", "c"), ("d", "b")]
+
+
+def test_a_json_corpus_is_not_passed_over_for_a_small_text_file(tmp_path):
+    write(tmp_path, "requirements.txt")
+    (tmp_path / "train.json").write_text(json.dumps(toy_corpus(30)))
+    with pytest.raises(ssd_jax.InputError, match=r"train\.json may be the corpus"):
+        read(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "table, cause",
+    [("q,text\n,a\n,b\n", "Every prompt"), ("q,q,text\na,b,c\n", "more than one column")],
+)
+def test_a_column_of_prompts_that_is_empty_or_ambiguous(tmp_path, table, cause):
+    (tmp_path / "pairs.csv").write_text(table)
+    with pytest.raises(ssd_jax.InputError, match=cause):
+        read(tmp_path, prompt_column="q")

@@ -33,6 +33,7 @@ def scores(tmp_path, samples, *flags):
         ("THE END", "THE END"),
         (" a <b>bold</b> <unk> [MASK] [1] ", " a <b>bold</b> <unk> [MASK] [1] "),
         ("<s></s>", ""),
+        ("<s>    return x</s>  ", "    return x"),
     ],
 )
 def test_what_is_removed(marked, clean):

@@ -33,6 +33,7 @@ _STORED = {
     "sweep.json": ("points", "table.md", "scores.json"),
 }
 _MOST_LISTED = 20
+_LARGEST_DESCRIPTION = 1000  # in bytes, of a .json that is skipped though the rest is smaller
 
 
 def find_files(pattern: str, suffixes: Sequence[str] = SUFFIXES) -> list[Path]:
@@ -138,6 +139,17 @@ def _files_in(folder: Path, suffixes: Sequence[str]) -> list[Path]:
     kept = [path for path in files if format_of(path) in suffixes]
     # Beside files of another format, a .json is seldom text, and mostly describes them.
     kept = [path for path in kept if format_of(path) != JSON or is_compressed(path)] or kept
+    size = sum(path.stat().st_size for path in kept if path.exists())
+    for path in sorted(set(files) - set(kept)):
+        if (
+            format_of(path) in suffixes
+            and path.exists()
+            and path.stat().st_size > max(size, _LARGEST_DESCRIPTION)
+        ):
+            raise InputError(
+                f"{path} may be the corpus, or may describe {listed(kept)}. Name the files to "
+                f"read, or give a glob such as {folder}/*.json."
+            )
     if others := sorted(set(files) - set(kept)):
         log.warning("Skipped %d files of other kinds: %s.", len(others), listed(others))
     return kept

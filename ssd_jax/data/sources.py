@@ -194,15 +194,18 @@ class Corpus:
         return ([columns.document_in(cell)] for cell in cells)
 
     def _with_text(self, place: object, rows: Iterable[Sequence[str]]) -> Iterator[Document]:
-        count = blank = 0
+        count = blank = unprompted = 0
         trimmed = str.strip if self._is_earlier else trim
         for row in rows:
             *prompt, text = (x if isinstance(x, Conversation) else trimmed(x) for x in row)
             count, blank = count + 1, blank + (not text)
+            unprompted += prompt == [""]
             if text:
                 yield Pair(prompt[0], text) if prompt else text
         if blank == count:
             raise InputError(f"{place} has no text in the column {self._config.column!r}.")
+        if unprompted == count and not self._is_earlier:
+            raise InputError(f"Every prompt of {place} is empty. Check data.prompt_column.")
         if blank:
             log.warning("%s: skipped %d rows that have no text.", place, blank)
 

@@ -30,8 +30,8 @@ def read_table(path: Path, columns: Sequence[str], is_tsv: bool, quoting: str) -
     name = find_column(header, columns)
     if name is None:
         raise no_column(f"The first row of {path}", header, columns)
-    if header.count(name) > 1:
-        raise InputError(f"{path} has more than one column named {name!r}. Rename the others.")
+    for twice in (each for each in header if each.strip() and header.count(each) > 1):
+        raise InputError(f"{path} has more than one column named {twice!r}. Rename the others.")
     for line, cells in rows:
         if any(cell.strip() for cell in cells[len(header) :]) or len(cells) <= header.index(name):
             raise InputError(

@@ -34,4 +34,4 @@ class Markers:
             return "\n" if re.sub(r"(?i)pad", "", run[0]).strip(" <>[]|｜▁") else " "
 
         # The lookbehind keeps a long run of spaces from being searched again at each one.
-        return re.sub(rf"(?<! ) *(?:{marker})(?:\s*(?:{marker}))* *", between, text)
+        return re.sub(rf"(?<! ) *(?:{marker})(?:\s*(?:{marker}))*(?: *$| (?! ))?", between, text)
