@@ -32,8 +32,9 @@ def model():
 
 
 def next_logits(model, ids):
-    """With no cache, and with the context cut to the window."""
-    ids = ids[-11:]
+    """With no cache. The window drops its older half whenever it is full."""
+    while len(ids) >= 12:
+        ids = ids[6:]
     return np.asarray(run_network(network_of(model), np.pad(ids, (0, 11 - len(ids)))))[len(ids) - 1]
 
 

@@ -17,7 +17,7 @@ def judge(tiny_judge):
 
 def loss_of_last(judge, ids):
     padded = np.pad(ids, (0, judge.window - len(ids)))
-    return -special.log_softmax(run_network(judge._network, padded)[len(ids) - 2])[ids[-1]]
+    return -special.log_softmax(run_network(judge._model.network, padded)[len(ids) - 2])[ids[-1]]
 
 
 def losses_after(judge, prompt, text):

@@ -200,7 +200,10 @@ def test_later_text_that_changed_after_an_interruption_trains_the_tokenizer(
 def test_an_older_cache_serves_its_own_runs_and_no_new_one(tmp_path, monkeypatch, version, named):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     stored = TokenCache.open(TESTS / "stored" / version / "tokens")
-    (path := tmp_path / "text.txt").write_text("\n".join(toy_corpus(20)))
+    cached = json.loads((stored.folder.parent / "expected.json").read_text())["cached_texts"]
+    (path := tmp_path / "text.txt").write_text(
+        "\n".join(toy_corpus(20) if version == "v1" else cached)
+    )
     fresh, cache = tokenize(path, tmp_path / "fresh"), tmp_path / "tokens" if named else ""
     shutil.rmtree(folder := tokenize(path, cache).folder)
     shutil.copytree(stored.folder, folder)
@@ -242,7 +245,8 @@ def test_copies_that_get_the_same_tokens_fall_on_one_side(tmp_path, copy):
     cache = tokenize(tmp_path / "a.txt", tokenizer=tokenizer, validation_fraction=0.2)
     sides = cache.training(), cache.held_out(10**6)
     training, held_out = (set(map(bytes, np.split(x.tokens, x.ends[:-1]))) for x in sides)
-    assert (len(training), len(held_out), len(training | held_out)) == (160, 40, 200)
+    assert len(held_out) == 40 and len(training) + len(held_out) == len(set(originals))
+    assert not training & held_out
 
 
 @pytest.mark.parametrize("unit", ["line", "file"])
