@@ -16,25 +16,27 @@ from flax import nnx
 from tabulate import tabulate
 
 import ssd_jax
+from benchmarks.plans import Plan
 from benchmarks.speed.ours import config_of
 from benchmarks.speed.setting import BLOCK, WINDOW, Setting
 from ssd_jax import parallel
 from ssd_jax.config.rules import updated
 from ssd_jax.config.sections import Config, check_config
 from ssd_jax.families.registry import network_template
+from ssd_jax.families.simplex.drafts import DiffusionDrafts
 from ssd_jax.families.simplex.sampler import SimplexSampler
-from ssd_jax.families.simplex.verifier import VerifyingSampler
-from ssd_jax.guidance.gradient import LogitGuidance, first_states
-from ssd_jax.guidance.guide import TextScorer, from_classifier, spec_of
-from ssd_jax.guidance.scores import LabelGoal, TokenReader, Wrapping, score_in_context
+from ssd_jax.guidance.encoders.reader import LabelGoal, TokenReader, Wrapping, score_in_context
+from ssd_jax.guidance.gradient import BoundGuide, LogitGuidance, first_states
+from ssd_jax.guidance.guide import from_classifier, spec_of
+from ssd_jax.guidance.projection import GumbelProjection
 from ssd_jax.nn.precision import with_matrices_as
 from ssd_jax.nn.text_models import SequenceClassifier
 from ssd_jax.parallel.accelerators import compile_ahead, planning_for
 from ssd_jax.parallel.arrays import mesh_sharding
-from ssd_jax.parallel.plans import Plan
-from ssd_jax.protocols import Context, Step
-from ssd_jax.sampling import verification
-from ssd_jax.sampling.loop import Limits, Rows, sample_block
+from ssd_jax.protocols import Context
+from ssd_jax.sampling.decoders.diffusion import Diffusion
+from ssd_jax.sampling.decoders.next_token import NextToken
+from ssd_jax.sampling.loop import Limits, Rows, decode
 from ssd_jax.training.dry_run import abstract_step
 
 STEPS, CAPACITY = 32, WINDOW - BLOCK
@@ -62,7 +64,7 @@ def _program(function: Callable[..., Any], make: Callable[[], tuple], steps: int
     return jax.jit(lambda flat: function(*jax.tree.unflatten(tree, flat))), (placed,), steps
 
 
-def _guidance(setting: Setting, sampler: SimplexSampler, **settings: float) -> tuple[Any, Any]:
+def _guidance(setting: Setting, decoder: Diffusion, **settings: float) -> tuple[Any, Any]:
     """A classifier of DistilRoBERTa's size, set up as `Classifier.guide` does it."""
     shape = setting.classifier
     config = dataclasses.replace(config_of(setting, shape, roberta=True).model, max_length=512)
@@ -71,44 +73,34 @@ def _guidance(setting: Setting, sampler: SimplexSampler, **settings: float) -> t
     )
     goal, table = LabelGoal(jnp.int32(1), jnp.bool(False), False), network.word_table[...]
     reader = TokenReader(network, table, Wrapping(table[:1], table[0], table[:1]), 0, goal)
-    scorer = TextScorer(lambda *_: reader, list, True, goal.met_at)
-    spec = spec_of(from_classifier(ssd_jax.Guide(score_in_context, **settings), int, scorer))
+    guide = ssd_jax.Guide(score_in_context, **settings)
+    spec = spec_of(
+        from_classifier(guide, params_for=lambda *x: reader.replace(pools_gradient=x[2]))
+    )
     states = first_states([spec], setting.batch, (BLOCK, shape.vocab))
-    return LogitGuidance.create([spec], None, sampler), states
+    return LogitGuidance((BoundGuide.for_logits(spec, None, decoder),)), states
 
 
-def sampling(setting: Setting, layers: int, guide: dict[str, float] | None = None) -> Program:
+def sampling(
+    setting: Setting, layers: int, guide: dict[str, float] | None = None, verify: bool = False
+) -> Program:
+    """The loop's body counts once: a block, or a round of verification."""
     config, zeros = _config(setting, layers), jnp.zeros(setting.batch, jnp.int32)
 
     def make() -> tuple:
         network = _zeros(network_template(config, setting.model.vocab))
-        sampler = SimplexSampler.create(network, config.sample)
+        decoder: Any = Diffusion(SimplexSampler.create(network, config.sample))
+        if verify:
+            drafts = DiffusionDrafts(network, network.pure_noise())
+            projection = GumbelProjection.create(config.sample)
+            decoder = NextToken(network, projection, drafts, config.sample.draft_length)
         context = Context(jnp.zeros((setting.batch, CAPACITY), jnp.int32), zeros)
-        first = Step(zeros[0], jax.random.split(jax.random.key(0), setting.batch), context, zeros)
-        guidance = [] if guide is None else [_guidance(setting, sampler, **guide)]
-        return sampler, sampler.prefill(context), first, zeros > 0, guidance
+        guided = [] if guide is None else [_guidance(setting, decoder, **guide)]
+        limits = Limits(jnp.uint32(0), zeros[0], zeros[:1], zeros[:1].repeat(2))
+        start = Rows.after(context, BLOCK), decoder.begin(context), tuple(x for _, x in guided)
+        return decoder, [x for x, _ in guided], limits, start
 
-    return _program(sample_block, make, STEPS)
-
-
-def verifying(setting: Setting, layers: int) -> Program:
-    """One round: a network call, the acceptance of a draft, and the next draft."""
-    config, zeros = _config(setting, layers), jnp.zeros(setting.batch, jnp.int32)
-
-    def make() -> tuple:
-        network = _zeros(network_template(config, setting.model.vocab))
-        sampler = VerifyingSampler.create(network, updated(config.sample, {"verify": True}))
-        context = Context(jnp.zeros((setting.batch, WINDOW), jnp.int32), zeros)
-        texts = verification._Texts(context.tokens, zeros, zeros, zeros > 0, ())
-        draft = context.tokens[:, : sampler.draft_length]
-        progress = verification._Progress(texts, sampler.begin(context)[0], draft, zeros)
-        limits = Limits(jnp.uint32(0), zeros[0], zeros[:1])
-        return sampler, limits, Rows(context, *[zeros] * 5, ()), progress
-
-    def one_round(sampler: Any, limits: Limits, rows: Rows, progress: Any) -> Any:
-        return verification._Writer(sampler, (), limits, rows)._round(progress)
-
-    return _program(one_round, make, 1)
+    return _program(decode, make, 1 if verify else STEPS)
 
 
 def training(config: Config, vocab_size: int) -> Program:
@@ -129,9 +121,9 @@ def programs(args: argparse.Namespace) -> dict[str, Callable[[], Program]]:
     ours = updated(_config(setting, layers), {"train": {"batch_size": paper.train.batch_size}})
     return {
         "Default sampling": lambda: sampling(setting, layers),
-        "Guided, automatic": lambda: sampling(setting, layers, {}),
-        "Guided at every step": lambda: sampling(setting, layers, {"strength": 8.0}),
-        "Verified sampling": lambda: verifying(setting, layers),
+        "Guided, default rule": lambda: sampling(setting, layers, {}),
+        "Guided, paper's rule": lambda: sampling(setting, layers, {"weight": 100.0}),
+        "Verified sampling": lambda: sampling(setting, layers, verify=True),
         "Training, published": lambda: training(check_config(paper.to_dict()), setting.model.vocab),
         "Training, default": lambda: training(ours, setting.model.vocab),
     }

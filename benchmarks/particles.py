@@ -47,6 +47,8 @@ def main() -> None:
     parser.add_argument("--goals", type=int, help="(default: all the rare ones)")
     parser.add_argument("--num_samples", type=int, default=1, help="for each goal")
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--diffusion", action="store_true", help="and not by the next-token head")
+    parser.add_argument("--resample_every", type=int, nargs="+", default=[1])
     args = parser.parse_args()
 
     lm, rng = ssd_jax.load("demo"), np.random.default_rng(args.seed)
@@ -60,7 +62,10 @@ def main() -> None:
     print(f"{rates.count(0)} of them are met by none of {UNGUIDED_SAMPLES:,} samples.")
 
     rows, is_seen = [], np.array(rates) > 0
-    for name, settings in ("16 particles", {}), ("Best of 16", {"best_of": 16}):
+    ways = {f"16 particles, every {n}": {"resample_every": n} for n in args.resample_every}
+    for name, own in (ways | {"Best of 16": {"best_of": 16}}).items():
+        settings = own | ({"verify": False} if args.diffusion else {})
+        lm.generate(rewards=[functools.partial(facts_stated, goals[0])], **settings)  # to compile
         met, samples, began = [], [], time.perf_counter()
         for number, goal in enumerate(goals):
             reward, seed = functools.partial(facts_stated, goal), 1000 * args.seed + number + 1

@@ -13,13 +13,13 @@ if TYPE_CHECKING:
     from ssd_jax.config.files import default_config, load_config
     from ssd_jax.evaluation.evaluator import Evaluator
     from ssd_jax.families.embedding.control.classifier import LatentClassifier
-    from ssd_jax.guidance.classifier import Classifier
-    from ssd_jax.guidance.embedder import Embedder
+    from ssd_jax.guidance.encoders.classifier import Classifier
+    from ssd_jax.guidance.encoders.embedder import Embedder
     from ssd_jax.guidance.guide import Draft, Guide
     from ssd_jax.protocols import Sample
-    from ssd_jax.sampling.trajectory import Trajectory
     from ssd_jax.training.callbacks import TrainingProgress
     from ssd_jax.utils.errors import InputError
+    from ssd_jax.utils.trajectory import Trajectory
 
 __version__ = "0.3.0"
 __all__ = [
@@ -44,9 +44,9 @@ __all__ = [
 
 # Imported on first use, so that `--help` doesn't wait for JAX.
 _HOMES = {
-    "Classifier": "guidance.classifier",
+    "Classifier": "guidance.encoders.classifier",
     "Draft": "guidance.guide",
-    "Embedder": "guidance.embedder",
+    "Embedder": "guidance.encoders.embedder",
     "Evaluator": "evaluation.evaluator",
     "Guide": "guidance.guide",
     "InputError": "utils.errors",
@@ -54,7 +54,7 @@ _HOMES = {
     "LatentClassifier": "families.embedding.control.classifier",
     "Sample": "protocols",
     "TrainingProgress": "training.callbacks",
-    "Trajectory": "sampling.trajectory",
+    "Trajectory": "utils.trajectory",
     "default_config": "config.files",
     "fit": "api",
     "load": "api",

@@ -22,16 +22,18 @@ from ssd_jax.data.rows import Batch
 from ssd_jax.data.tokenizer import Tokenizer
 from ssd_jax.evaluation import likelihood
 from ssd_jax.families.embedding.control.classifier import LatentClassifier
+from ssd_jax.families.family import Model
 from ssd_jax.families.registry import family_of, open_model
 from ssd_jax.families.text_codec import encode_prompt
 from ssd_jax.guidance.guide import Guide
 from ssd_jax.guidance.rewards import Reward
 from ssd_jax.nn.weights import weights_of, with_stored_weights
-from ssd_jax.protocols import Model, Process, Sample
-from ssd_jax.sampling.editing import DEFAULT_AMOUNT, check_edit, edits_of
-from ssd_jax.sampling.pipeline import assemble, samples_of
-from ssd_jax.sampling.ranking import Ranking
-from ssd_jax.sampling.request import check_request
+from ssd_jax.protocols import Process, Sample
+from ssd_jax.sampling.editing import DEFAULT_AMOUNT, edits_of, plan_edit
+from ssd_jax.sampling.pipeline import samples_of
+from ssd_jax.sampling.plan import make_plan
+from ssd_jax.sampling.search.base import Search
+from ssd_jax.sampling.search.scores import Ranking
 from ssd_jax.storage import hub
 from ssd_jax.storage.card import as_base_model, public_name
 from ssd_jax.storage.export import write_export
@@ -193,6 +195,7 @@ class LanguageModel:
         resample_every: int | None = None,
         attempts: int | None = None,
         cfg_scale: float | None = None,
+        search: Search | None = None,
     ) -> list[Sample]:
         """Continues each prompt `num_samples` times, in order. An empty prompt is unconditional.
 
@@ -219,16 +222,19 @@ class LanguageModel:
                 a number for each. Higher is better, and several rewards are summed.
             particles: The candidates of each sample, which are resampled by the rewards as they are
                 written. There are 16 by default if there are rewards and no `best_of`.
-            resample_every: The tokens between resamplings: 1, rounded up to whole blocks.
+            resample_every: The tokens between resamplings: 1 by default. Diffusion resamples
+                inside a block if this is less than a block, and otherwise after whole blocks.
             attempts: The most times that a steered sample is drawn, until it has its labels and is
-                fluent. 1 turns this check off, as does a guide with settings of its own.
+                fluent. It is 1 by default under the paper's rule of guidance.
+            search: An `extend.BestOf`, `Retry` or `Particles`, with other constants or of a
+                subclass of your own. It replaces the default one of its kind.
         """
         arguments = {name: value for name, value in locals().items() if name != "self"}
         return list(self.stream(**arguments))
 
     def stream(self, prompts: str | Sequence[str] = "", **arguments: Any) -> Iterator[Sample]:
         """Checks `generate`'s arguments at once, then yields its samples as each batch is ready."""
-        return samples_of(assemble(self._model, check_request(self._model, prompts, **arguments)))
+        return samples_of(make_plan(self._model, prompts, **arguments))
 
     stream.__signature__ = inspect.signature(generate).replace(  # type: ignore[attr-defined]
         return_annotation=Iterator[Sample]
@@ -253,7 +259,7 @@ class LanguageModel:
             `num_samples` samples for each text, in order. Each one's `text` is the whole edit.
         """
         arguments = {"guides": guides, "num_samples": num_samples, "seed": seed}
-        return list(edits_of(self._model, check_edit(self._model, texts, amount, **arguments)))
+        return list(edits_of(plan_edit(self._model, texts, amount, **arguments)))
 
     def denoise(
         self,
@@ -345,8 +351,8 @@ class LanguageModel:
         """Uploads what `save` writes to the Hub as `repo_id`, owner/name, and returns its address.
 
         Args:
-            private: The visibility of the repository, if it is new.
-            overwrite: Replace a model that the repository has already.
+            private: Make a new repository private, and refuse one that is public.
+            overwrite: Replace files that the repository has already.
         """
         export = functools.partial(self.save, dtype=dtype, license=license)
         return hub.push(repo_id, export, private, overwrite)

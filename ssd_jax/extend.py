@@ -1,4 +1,4 @@
-"""What you need to add a schedule, a transition, a loss or a family. See docs/extending.md."""
+"""What you need to add a schedule, a transition, a loss, a rule, a search or a family."""
 
 from collections.abc import Callable, Collection
 from typing import Any, TypeVar
@@ -13,18 +13,28 @@ from ssd_jax.families.schedules import SCHEDULE_NAMES
 from ssd_jax.families.simplex.family import SimplexFamily
 from ssd_jax.families.transitions import TRANSITIONS
 from ssd_jax.guidance.projection import Projection, TokenPrediction
+from ssd_jax.guidance.rules import DefaultRule, Rule
 from ssd_jax.nn.transformer import Transformer
 from ssd_jax.protocols import Context, Example, LossInputs, Step, WeightedSum
+from ssd_jax.sampling.search.base import BestOf, Retry
+from ssd_jax.sampling.search.particles import Particles
+from ssd_jax.sampling.search.scores import Scores
 from ssd_jax.utils.errors import InputError
 
 __all__ = [
     "AutoregressiveFamily",
     "BaseSampler",
+    "BestOf",
     "Context",
+    "DefaultRule",
     "EmbeddingFamily",
     "Example",
     "LossInputs",
+    "Particles",
     "Projection",
+    "Retry",
+    "Rule",
+    "Scores",
     "SimplexFamily",
     "Step",
     "TextFamily",
@@ -72,7 +82,7 @@ def _name_family(name: str, family: Any) -> None:
         raise InputError(f"The family {name!r} must be a subclass of ssd_jax.extend.TextFamily.")
     if family in FAMILIES.values():
         raise InputError(f"The family {name!r} must be a subclass, and not {family.name} itself.")
-    needed = "network", "objective", "sampler"
+    needed = "network", "objective", *["sampler"] * (not issubclass(family, AutoregressiveFamily))
     if missing := [x for x in needed if getattr(family, x) is getattr(TextFamily, x)]:
         raise InputError(f"The family {name!r} must define {' and '.join(missing)}.")
     if vars(family).get("name", name) != name:

@@ -1,32 +1,19 @@
 """The interfaces between the library's parts. docs/architecture.md shows how they fit together.
 
-A `Family` is a kind of model. It gives the trainer an `Objective`, and gives the sampling pipeline
-a `Codec`, a `Sampler` and any `Guidance`. No code outside `families/` knows which family it has.
+A `Family`, in families/family.py, gives the trainer an `Objective`, and gives sampling a `Codec`, a
+`Sampler` and any `Guidance`. No code outside `families/` knows which family it has.
 
 Later releases keep the parts that docs/extending.md uses. The rest of this module may change.
 """
 
 import dataclasses
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, runtime_checkable
+from typing import Any, NamedTuple, Protocol, Self
 
 import jax
 import numpy as np
-from flax import nnx
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, Key, PRNGKeyArray
 
-from ssd_jax.config.sections import Config, SampleConfig
-from ssd_jax.data.tokenizer import Tokenizer
-
-if TYPE_CHECKING:
-    from ssd_jax.data.dataset import TrainingData
-    from ssd_jax.data.targets import Target
-    from ssd_jax.guidance.guide import GuideSpec
-    from ssd_jax.guidance.lexical import LexicalConstraints
-    from ssd_jax.sampling.trajectory import Trajectory
-    from ssd_jax.sampling.watching import Frame
-    from ssd_jax.storage.export import Export
-    from ssd_jax.storage.stored import StoredModel
+from ssd_jax.utils.trajectory import Trajectory
 
 # Training
 
@@ -70,17 +57,9 @@ class Objective(Protocol):
         """
 
 
-class TrainingStart(NamedTuple):
-    """What a run begins or resumes with."""
-
-    config: Config  # completed by whatever the pretrained model or the data decides
-    weights: dict[str, Any]  # these replace the network's initial weights of the same names
-    read_data: Callable[[], "TrainingData"]  # may be slow, so it is called after all the checks
-    sample: SampleConfig | None = None  # a pretrained model's, for settings that the user left
-
-
 # Sampling
 
+NO_TOKEN = -1  # fills out a draft
 NOT_FINITE = -2  # stands in for a token whose prediction was NaN or infinite
 ContextCache = Any  # what a sampler's `prefill` returns, such as attention's keys and values
 
@@ -88,8 +67,8 @@ ContextCache = Any  # what a sampler's `prefill` returns, such as attention's ke
 class Context(NamedTuple):
     """The clean tokens before a block, aligned to the left."""
 
-    tokens: Int[Array, "batch capacity"]
-    lengths: Int[Array, " batch"]
+    tokens: Int[Array, "*batch capacity"]
+    lengths: Int[Array, "*batch"]
 
     def index_of(self, token: int) -> Int[Array, " batch"]:
         """Where `token` first stands in each row, past its first place, or 0 if nowhere."""
@@ -107,7 +86,7 @@ class Step(NamedTuple):
     keys: Key[Array, " batch"]  # one for each sample, and new at each step
     context: Context
     written: Int[Array, " batch"]  # how many tokens each sample wrote before this block
-    is_writing: Bool[Array, " batch"] | None = None  # false for a row whose result is not kept
+    is_writing: Bool[ArrayLike, "*batch"] = True  # false for a row whose result is not kept
 
     def split_keys(self, count: int) -> Key[Array, "batch count"]:
         """Splits each sample's key, for example into one for each position of the block."""
@@ -156,45 +135,47 @@ class Sampler(Protocol):
         """Returns the block's tokens as they stand, with `NOT_FINITE` where arithmetic failed."""
 
 
-@runtime_checkable
-class DraftingSampler(Protocol):
-    """Writes a token at a time, and reads a draft of the next few in the same network call.
-
-    It is a pytree. `verdicts` are what a call gives for the last token and for each drafted one.
-    """
-
-    block_size: int  # these three are 1, 1 and true, for codecs and guidance
-    steps: int
-    caches_context: bool
+class Blocks(Protocol):
+    """What a codec and guidance need to know of a decoder."""
 
     @property
-    def window(self) -> int: ...
+    def block_size(self) -> int:
+        """The tokens that one prediction covers."""
 
     @property
-    def draft_length(self) -> int: ...
+    def steps(self) -> int:
+        """The predictions for each block."""
 
-    def begin(self, context: Context) -> tuple[ContextCache, Any]:
-        """Returns the context's cache, with room for a draft, and its last token's verdict."""
+    @property
+    def caches_context(self) -> bool:
+        """If not, each step reads the whole context, and padding costs as much as text."""
 
-    def verify(
-        self, cache: ContextCache, tokens: Int[Array, "batch places"], cached: Int[Array, " batch"]
-    ) -> tuple[ContextCache, Any]:
-        """Reads the last token and the draft after `cached` others. Returns cache and verdicts."""
+    def window_start(self, length: int, longest: int) -> int:
+        """How many tokens a context of that length loses, so as to have at most `longest`."""
 
-    def predict(self, verdicts: Any, place: Int[Array, ""], step: Step) -> Any:
-        """The `TokenPrediction` for what follows `place` accepted tokens of the draft."""
 
-    def draft(
+class Drafts(Protocol):
+    """A pytree that guesses the next few tokens of one row, for next-token decoding to verify."""
+
+    def read(
         self,
-        verdicts: Any,
-        accepted: Int[Array, " batch"],
-        texts: Context,
-        keys: Key[Array, "batch draft"],
-    ) -> Int[Array, "batch draft"]:
-        """Guesses the tokens that `keys` will give after `texts`, with no call of the network."""
+        cache: ContextCache,
+        tokens: Int[Array, " length"],
+        cached: Int[Array, ""],
+        places: Int[Array, " places"],
+    ) -> tuple[Float[Array, "places width"], ContextCache, Any]:
+        """Reads `tokens` after `cached` others. Gives the states at `places`, a cache and notes."""
 
-
-AnySampler = Sampler | DraftingSampler
+    def guess(
+        self,
+        notes: Any,
+        logits: Float[Array, "places vocab"],
+        accepted: Int[Array, ""],
+        text: Context,
+        keys: Key[Array, " draft"],
+        projection: Any,
+    ) -> Int[Array, " draft"]:
+        """Guesses the tokens that `keys` will give after `text`, with no call of the network."""
 
 
 class Guidance(Protocol):
@@ -218,30 +199,6 @@ class Guidance(Protocol):
 
 
 @dataclasses.dataclass(frozen=True)
-class GenerationRequest:
-    """All that one call of `generate` asks for, once it has been checked."""
-
-    prompts: list[str]
-    settings: SampleConfig  # the model's own, with the caller's in their place
-    chosen: frozenset[str]  # the names of the settings that the caller gave
-    guides: "list[GuideSpec]"
-    constraints: "LexicalConstraints"
-    targets: "list[Target]"
-    classifiers: Sequence[Any]  # of latents, for the targets
-    num_samples: int
-    best_of: int
-    rank_by: str | Callable[[list[str]], Any]
-    seed: int
-    batch_size: int
-    trajectory: bool
-    rewards: Sequence[Callable[[list[str]], Any]] = ()
-    particles: int = 1  # for each candidate
-    resample_every: int | None = None  # in tokens
-    attempts: int = 1  # the most times that a candidate is drawn, until it passes its checks
-    edit_amount: float | None = None  # set if the prompts are texts to edit
-
-
-@dataclasses.dataclass(frozen=True)
 class Sample:
     """One generated text. `prompt + text` reads as a whole, unless the text `is_response`."""
 
@@ -251,13 +208,15 @@ class Sample:
     ended: bool  # whether it stopped by itself, and not at `max_new_tokens`
     prompt_tokens_cut: int  # dropped from the prompt's start, for want of room in the window
     network_calls: int  # denoising steps, next tokens or rounds of verification, of all candidates
-    trajectory: "Trajectory | None" = dataclasses.field(default=None, repr=False)  # if asked for
+    trajectory: Trajectory | None = dataclasses.field(default=None, repr=False)  # if asked for
     # Only from a Diffusion-LM:
     words: list[str] | None = None  # of `text`, one for each token
     target: Any = None  # as it was given
     control: str | None = None  # the parts of the target that applied, with commas between
     gaps: list[str] | None = None  # what was written in each gap
     is_response: bool = False  # the model was trained on pairs, so the text stands by itself
+    # Its "decoder", its "attempts", its "scores", and whether it "passed". See docs/sampling.md.
+    info: dict[str, Any] = dataclasses.field(default_factory=dict, compare=False)
 
     @property
     def whole(self) -> str:
@@ -265,16 +224,34 @@ class Sample:
         return self.text if self.is_response else self.prompt + self.text
 
 
+class Frame(NamedTuple):
+    """One sample's block after one step. A round of verification is a block of up to two steps."""
+
+    prompt: int
+    sample: int
+    block: int
+    step: int
+    tokens: list[int]
+
+
 @dataclasses.dataclass
 class Continuation:
-    """The tokens of one sample, as the sampling loop writes them."""
+    """The tokens of one candidate for a sample, as the sampling loop writes them."""
 
     prompt: int  # its prompt's index
-    sample: int  # its number among that prompt's samples
+    sample: int  # its number among that prompt's candidates
     tokens: list[int] = dataclasses.field(default_factory=list)  # without a final stop token
-    ended: bool = False
+    unsettled: list[int] = dataclasses.field(default_factory=list)  # a block that is paused
+    ended: bool = False  # by a stop token
+    is_finished: bool = False
     calls: int = 0
-    frames: "list[Frame]" = dataclasses.field(default_factory=list)  # if they are recorded
+    attempts: int = 1
+    scores: dict[str, float] = dataclasses.field(default_factory=dict)  # those computed so far
+    frames: list[Frame] = dataclasses.field(default_factory=list)  # if they are recorded
+
+    def copy(self, **changes: Any) -> Self:
+        own: Any = {"tokens": list(self.tokens), "frames": list(self.frames)}
+        return dataclasses.replace(self, **own | changes)
 
 
 class Codec(Protocol):
@@ -284,6 +261,7 @@ class Codec(Protocol):
     max_new_tokens: int
     stop_tokens: tuple[int, ...]
     next_document: list[int] | None  # a context to go on from after a stop token, or None to end
+    window_token: int | None  # a BOS that opens every window
 
     def context(self, continuation: Continuation) -> list[int]: ...
 
@@ -326,6 +304,11 @@ class NextTokenModel(Protocol):
         self, tokens: Int[Array, " length"]
     ) -> tuple[Float[Array, "length width"], ContextCache]: ...
 
+    def extend(
+        self, cache: ContextCache, tokens: Int[Array, " new"], start: Int[Array, ""]
+    ) -> tuple[Float[Array, "new width"], ContextCache]:
+        """Reads more tokens after the `start` that the cache holds."""
+
     def logits(self, hidden: Float[Array, "n width"]) -> Float[Array, "n vocab"]:
         """The logits of the token that follows each hidden state's."""
 
@@ -333,92 +316,3 @@ class NextTokenModel(Protocol):
 class LikelihoodBound(Protocol):
     def __call__(self, example: Example, key: PRNGKeyArray) -> Float[Array, ""]:
         """A random estimate of a lower bound on a row's log-probability. It is a pytree."""
-
-
-# Families
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class Model:
-    """A network with its weights, and all that a family needs to sample from it."""
-
-    family: "Family"
-    config: Config
-    tokenizer: Tokenizer
-    network: Any
-    home: str = ""  # its run, folder or Hub id
-    companions: dict[str, Any] = dataclasses.field(default_factory=dict)  # classifiers, once read
-
-    @property
-    def responds(self) -> bool:
-        """Whether it was trained on pairs, and so answers a prompt instead of continuing it."""
-        return bool(self.config.data.prompt_column)
-
-
-class Family(Protocol):
-    """A kind of model. `extend.TextFamily` has all but `network`, `objective` and `sampler`."""
-
-    name: str
-    sections: tuple[str, ...]  # the config sections of its own, which an export keeps
-    custom_settings: Mapping[str, Any]  # the fields of `config.custom`, with their defaults
-    unused_fields: tuple[str, ...]  # prefixes of other fields that it ignores, such as "data.pack"
-    writes_text: bool
-    continues_text: bool  # from left to right, by predicting logits
-
-    def check_config(self, config: Config) -> None:
-        """Refuses a config that this family can't train."""
-
-    def unused_settings(self, settings: SampleConfig) -> set[str]:
-        """The names of the sampling settings that don't apply to this family."""
-
-    def resolve_settings(
-        self, settings: SampleConfig, chosen: Collection[str], guides: "Sequence[GuideSpec]"
-    ) -> SampleConfig:
-        """Lets the model's own settings give way to the `chosen` ones, and to what guides need."""
-
-    def check_settings(self, config: Config, settings: SampleConfig) -> None:
-        """Refuses sampling settings that conflict, before training and before each request."""
-
-    def network(self, config: Config, vocab_size: int, rngs: nnx.Rngs) -> nnx.Module:
-        """Builds the network. All of its arrays must be `nnx.Param`s, stored under their names."""
-
-    def is_trained(self, config: Config, name: str) -> bool:
-        """Whether training changes the weight of that name. The others need no optimizer state."""
-
-    def objective(self, config: Config, vocab_size: int) -> Objective:
-        """Returns the training loss. It is a plain object, and gets the network as an argument."""
-
-    def outline(self, config: Config) -> tuple[Config, Tokenizer | None]:
-        """The config and tokenizer as a pretrained model sets them, without reading its weights."""
-
-    def start(self, config: Config, resumed: "StoredModel | None") -> TrainingStart:
-        """Finds a run's first weights and its data. `resumed` is its latest checkpoint, if any."""
-
-    def diagnose(self, model: Callable[[], Model], samples: Sequence[str]) -> Iterable[str]:
-        """Yields warnings about a run at each evaluation. `model()` fetches its weights."""
-
-    def check_request(self, model: Model, request: GenerationRequest) -> GenerationRequest:
-        """Refuses what this family can't do, and returns the request with what it implies added."""
-
-    def sampler(self, model: Model, settings: SampleConfig) -> AnySampler:
-        """Returns a sampler of `model.network`, for one request's checked settings."""
-
-    def codec(self, model: Model, request: GenerationRequest, sampler: AnySampler) -> Codec:
-        """Returns the codec of the request's prompts."""
-
-    def guidance(
-        self, model: Model, request: GenerationRequest, sampler: AnySampler
-    ) -> list[tuple[Guidance, Any]]:
-        """The guidance to apply in order, each with its first state for every prompt."""
-
-    def process(self, model: Model) -> Process | None:
-        """Returns what `lm.process` offers, or None if the family has no such process."""
-
-    def next_token_model(self, model: Model) -> NextTokenModel:
-        """Returns the network that scores text exactly, or raises an error that says why not."""
-
-    def likelihood_bound(self, model: Model) -> LikelihoodBound | None:
-        """Returns the bound that stands in for exact scores, if the family has one."""
-
-    def export(self, stored: "StoredModel") -> "Export":
-        """Says what an exported folder holds: config sections, a card and companion models."""

@@ -35,17 +35,21 @@ gc.set_threshold(100_000, 20, 100)  # importing and tracing make millions of lon
 
 # A group runs on one worker, whose memory has its programs. Any other module is a group by itself.
 GROUPS = {
-    "trained": ["accelerator", "survival", "training"],  # and every test that uses `finished_run`
-    "toy": ["extending", "pushing", "research", "settings"],
-    "random": ["controls", "guidance", "hub", "sampling", "saved_work"],
-    "steered": ["automatic_rule", "editing", "rewards", "text_guides"],
+    "trained": ["accelerator", "resumed_training", "training"],  # and all that use `finished_run`
+    "toy": ["extending", "pushing", "params_and_callbacks", "settings"],
+    "random": [
+        *("diffusion_decoder", "early_exit_and_batching", "editing", "guidance", "hub"),
+        *("lexical_constraints", "plan", "rules", "search", "text_guides"),
+    ],
+    "stored": ["next_token_head", "released_files", "storage"],
+    "demo": ["selftest", "steering_manual"],
 }
-LONGEST = ["trained", "random", "toy", "steered", "released_files", "notebooks", "diffusion_lm"]
+LONGEST = ["trained", "random", "notebooks", "toy", "stored", "demo", "next_token_decoder"]
 
 
 def group_of(item):
     module = item.path.stem.removeprefix("test_")
-    if "finished_run" in item.fixturenames:
+    if "finished_run" in item.fixturenames and module != "processes":  # which has its own
         return "trained"
     return next((name for name, modules in GROUPS.items() if module in modules), module)
 
@@ -106,11 +110,11 @@ def writing_programs():
 
 
 def pad_to_shared_shapes(monkeypatch):
-    from ssd_jax.guidance import lexical
+    from ssd_jax.guidance.lexical import constraints
     from ssd_jax.nn.padding import bucket
-    from ssd_jax.sampling import batching
+    from ssd_jax.sampling import batching, plan
 
-    for module in (batching, lexical):
+    for module in (batching, constraints, plan):
         monkeypatch.setattr(module, "bucket", lambda size: max(bucket(size), 32))
 
 

@@ -7,6 +7,7 @@ import string
 import subprocess
 import sys
 import time
+import types
 from pathlib import Path
 
 import jax
@@ -19,10 +20,13 @@ from ssd_jax.api import model_of
 from ssd_jax.config.sections import TokenizerConfig, check_config
 from ssd_jax.data.tokenizer_training import build_tokenizer
 from ssd_jax.families.registry import network_template
-from ssd_jax.guidance.gradient import GuideState
+from ssd_jax.guidance.gradient import BoundGuide, GuideState, LogitGuidance
+from ssd_jax.guidance.guide import spec_of
 from ssd_jax.guidance.projection import TokenPrediction
 from ssd_jax.nn.weights import weights_of, with_weights
 from ssd_jax.protocols import Example, Step
+from ssd_jax.sampling.decoders.diffusion import Diffusion
+from ssd_jax.sampling.loop import Limits, Rows, decode
 from ssd_jax.storage.stored import StoredModel
 
 TESTS = Path(__file__).parent
@@ -39,6 +43,7 @@ ONE_LAYER = {"model": {"layers": 1}}  # for tests in which depth plays no part
 # A guide is compiled for each size that the context may be trimmed to, and here there are only two.
 SHORT_WINDOW = {"model": {"max_length": 5}, "diffusion": {"block_size": 2}}
 NO_HEAD = {"diffusion": {"next_token_weight": 0.0}}
+PLAIN = {"diffusion": {"next_token_weight": 0.0, "self_conditioning": False}}
 AUTOREGRESSIVE = {"model": {"family": "autoregressive"}}
 DIFFUSION_LM = {"model": {"family": "diffusion-lm", "max_length": 12}, "embedding": {"size": 4}}
 PAPER_EMBEDDING = {"embedding": ssd_jax.load_config("diffusion_lm_e2e_paper").embedding.to_dict()}
@@ -75,11 +80,12 @@ def tiny_config(*changes, **sections):
 
 
 def run_config(**sections):
-    """A run of a few seconds, with everything on that uses randomness or keeps state."""
+    """A run with dropout, Muon and EMA. A head or self-conditioning would double its compiling."""
     run = {
         "data": {"toy_documents": 200, "validation_fraction": 0.05},
         "tokenizer": {"kind": "word"},
         "model": {"layers": 1, "dropout": 0.1},
+        **PLAIN,
         "optimizer": {"warmup_steps": 2, "learning_rate": 0.02},
         "train": {
             "steps": 12,
@@ -146,9 +152,23 @@ def take_step(sampler, cache, state, step, guidance=()):
     return sampler.transition(state, prediction, step)
 
 
-def guide_states(batch, targets=None):
-    """The first states of one guide."""
-    return (GuideState(targets, np.zeros(batch, bool)),)
+def logit_guidance(guides, tokenizer=None, block_size=4, steps=1):
+    blocks = types.SimpleNamespace(block_size=block_size, steps=steps, caches_context=False)
+    return LogitGuidance(
+        tuple(BoundGuide.for_logits(spec_of(x), tokenizer, blocks) for x in guides)
+    )
+
+
+def guide_states(shape, targets=None):
+    """The first states of one guide, for logits of that shape."""
+    return (GuideState(targets, *np.zeros((2, shape[0]), bool), np.zeros(shape, np.float32)),)
+
+
+def write_block(sampler, context, seed=0):
+    """The `Rows` after one block of the compiled loop."""
+    decoder, size = Diffusion(sampler), sampler.block_size
+    limits = Limits(seed, size, np.array([-1]), np.array([0, sampler.steps]))
+    return decode(decoder, (), limits, (Rows.after(context, size), decoder.begin(context), ()))[0]
 
 
 def tokenizer_of(classifier):
@@ -159,7 +179,7 @@ def guided_logits(guidance, logits, context):
     """What a `LogitGuidance` with no targets makes of these logits at the first step."""
     prediction = TokenPrediction(logits, time=1.0, projection=None, keys=None)
     step = Step(0, None, context, np.zeros(len(logits), np.int32))
-    return guidance(prediction, step, guide_states(len(logits)) * len(guidance.guides))[0].logits
+    return guidance(prediction, step, guide_states(logits.shape) * len(guidance.guides))[0].logits
 
 
 def write_wordpiece(folder):

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from helpers import (
     ONE_LAYER,
+    PLAIN,
     SHORT_WINDOW,
     VOCAB,
     example,
@@ -22,19 +23,19 @@ from helpers import (
 
 import ssd_jax
 from ssd_jax import parallel
-from ssd_jax.config.sections import SampleConfig
 from ssd_jax.families import token_losses
+from ssd_jax.families.simplex.drafts import DiffusionDrafts
 from ssd_jax.families.simplex.objective import SimplexObjective
-from ssd_jax.families.simplex.verifier import VerifyingSampler
 from ssd_jax.nn import attention, fused, transformer
 from ssd_jax.protocols import Context
+from ssd_jax.sampling.decoders.next_token import NextToken
 
 pytestmark = pytest.mark.usefixtures("shared_shapes")
 
 
 @pytest.mark.exact_shapes
 def test_bfloat16_only_rounds_a_model_and_a_classifier(tmp_path, shallow_classifier):
-    random_model(tiny_config(ONE_LAYER, SHORT_WINDOW)).save(tmp_path / "model")
+    random_model(tiny_config(PLAIN, ONE_LAYER, SHORT_WINDOW)).save(tmp_path / "model")
     models = [ssd_jax.load(tmp_path / "model", dtype=dtype) for dtype in (None, "bfloat16")]
     noisy = np.random.default_rng(0).normal(0, 5, (1, 2, VOCAB))
     exact, rounded = (model.denoise([[1, 5, 6]], noisy, [0.3]) for model in models)
@@ -48,7 +49,7 @@ def test_bfloat16_only_rounds_a_model_and_a_classifier(tmp_path, shallow_classif
     judges = [ssd_jax.Classifier(shallow_classifier, dtype=x) for x in ("float32", "bfloat16")]
     exact, rounded = (judge.logits(["the food was cold"]) for judge in judges)
     assert 0 < np.abs(exact - rounded).max() < 0.1 * np.abs(exact).max()
-    (sample,) = models[1].generate(guides=[judges[1].guide(0)], stop_at_end=False)
+    (sample,) = models[1].generate(guides=[judges[1].guide(0, context=False)], stop_at_end=False)
     assert len(sample.tokens) == 8
 
 
@@ -66,7 +67,7 @@ def test_fused_attention_gives_the_loss_and_gradients_of_plain_attention(monkeyp
             jax.nn, "dot_product_attention", lambda *x, mask, **_: attend(*x, mask=mask)
         )
     model = {"width": 32, "max_length": 21, "dtype": "bfloat16" if has_kernel else "float32"}
-    config = tiny_config(model=model, diffusion={"block_size": 3})
+    config = tiny_config(PLAIN, ONE_LAYER, model=model, diffusion={"block_size": 3})
     objective, tokens = SimplexObjective(config, VOCAB), np.arange(42).reshape(2, 21) % VOCAB
     network = jax.tree.map(lambda x: np.asarray(x) / 2, random_network(config))
 
@@ -131,10 +132,8 @@ def test_training_reuses_its_buffers_and_reads_results_only_to_log(tmp_path, mon
 
 def test_scores_and_verification_ask_for_full_precision_on_any_device():
     network = random_network(tiny_config(ONE_LAYER))
-    sampler, tokens = (
-        VerifyingSampler.create(network, SampleConfig(verify=True)),
-        np.ones((2, 8), int),
-    )
+    drafts, tokens = DiffusionDrafts(network, network.pure_noise()), np.ones((2, 8), int)
+    decoder = NextToken(network, None, drafts, draft_length=3)
 
     def precisions(function, *arguments):
         with jax.default_matmul_precision("default"):
@@ -142,7 +141,7 @@ def test_scores_and_verification_ask_for_full_precision_on_any_device():
         return {"HIGHEST" in line for line in text.splitlines() if "dot_general" in line}
 
     assert precisions(token_losses._hidden, network, tokens) == {True}
-    assert precisions(VerifyingSampler.begin, sampler, Context(tokens, tokens[:, 0])) == {True}
+    assert precisions(NextToken.begin, decoder, Context(tokens, tokens[:, 0])) == {True}
     assert precisions(lambda x: x.encode_causally(tokens[0]), network) == {False}
 
 

@@ -32,13 +32,13 @@ OF_NAMED_TUPLES = {"_replace", "_asdict", "_fields"}
 
 
 def imports(tree):
-    """Every dotted name that is imported when the code runs."""
+    """Every dotted name that is imported, even if only for type checking."""
     for node in ast.iter_child_nodes(tree):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
             yield from (f"{'.' * node.level}{node.module}.{alias.name}" for alias in node.names)
-        elif not (isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING"):
+        else:
             yield from imports(node)
 
 
@@ -50,7 +50,7 @@ def wrong_imports(module, tree):
             if not library or HOMES.get(library, own) != own:
                 yield name
         elif own == "protocols":  # every layer may import it, so it needs next to nothing
-            if not name.startswith(("ssd_jax.config.", "ssd_jax.data.tokenizer.")):
+            if not name.startswith("ssd_jax.utils."):
                 yield name
         elif layer not in (own, "protocols") and DEPTH.get(layer, DEPTH["__init__"]) <= DEPTH[own]:
             yield name
@@ -66,7 +66,6 @@ def private_names(module, tree):
     own |= {x.attr for x in stored if ast.unparse(x.value) == "self"}
     used = {x.attr for x in attributes} - own - OF_NAMED_TUPLES
     used |= {part for name in imports(tree) for part in name.split(".")}
-    used -= {"_src"} if module == "utils.caches" else set()  # JAX has no public hook for its cache
     return sorted(name for name in used if name.startswith("_") and not name.endswith("__"))
 
 
@@ -88,7 +87,7 @@ def family_branches(module, tree):
             is_family = ast.unparse(each).removesuffix(".name").split(".")[-1] == "family"
             if is_family or FAMILIES & {getattr(x, "value", None) for x in ast.walk(each)}:
                 yield ast.unparse(node)
-    if module not in ("api", "diffusion"):  # which offer users the families' names
+    if module not in ("__init__", "api", "diffusion"):  # which offer users the families' names
         folders = tuple(
             f"ssd_jax.families.{x}." for x in ("simplex", "embedding", "autoregressive")
         )

@@ -79,12 +79,6 @@ def test_controls_hold(model):
         assert sample.ended and 4 <= len(sample.tokens) <= 6
 
 
-@pytest.mark.parametrize("setting", [{"steps": 4}, {"block_size": 2}, {"projection": "multi_hot"}])
-def test_settings_that_would_do_nothing_are_refused(model, setting):
-    with pytest.raises(ssd_jax.InputError, match="autoregressive.*has no"):
-        model.generate(**setting)
-
-
 def test_it_trains_exports_and_starts_another_run(tmp_path):
     config = merged(run_config(), AUTOREGRESSIVE)
     trained = ssd_jax.fit(config, tmp_path / "run")

@@ -196,11 +196,10 @@ def test_our_own_model_does_not_add_to_the_indentation_that_was_typed(typed):
 
 def decoded(model, prompt, tokens):
     from ssd_jax.api import model_of
-    from ssd_jax.families.text_codec import TextCodec
     from ssd_jax.protocols import Continuation
-    from ssd_jax.sampling.request import check_request
+    from ssd_jax.sampling.plan import make_plan
 
-    codec = TextCodec(model_of(model), check_request(model_of(model), prompt), 1)
+    codec = make_plan(model_of(model), prompt).writer.codec
     return codec.decode(Continuation(0, 0, tokens)).whole
 
 

@@ -39,7 +39,7 @@ from ssd_jax.families.embedding.sampler import ANYTHING, EmbeddingSampler
 from ssd_jax.guidance.guide import spec_of
 from ssd_jax.nn.weights import weights_of, with_weights
 from ssd_jax.protocols import Context
-from ssd_jax.sampling.ranking import agreement
+from ssd_jax.sampling.search.scores import agreement
 
 STORED = TESTS / "stored/v1/diffusion-lm"
 TREE = "(S (NP (DET a) (NOUN fox)) (VP (VERB saw) (NP (NOUN it))))"
@@ -127,7 +127,7 @@ def test_a_guide_moves_each_rows_free_latents_toward_its_own_target(model):
     def moved(step):
         free, guided = (
             take_step(sampler, None, sampler.init(keys), step, each)
-            for each in ([], [(guidance, guide_states(2, np.array([1, 0])))])
+            for each in ([], [(guidance, guide_states((2,), np.array([1, 0])))])
         )
         return guided.x_t - free.x_t
 
@@ -154,7 +154,7 @@ def test_a_guide_moves_each_rows_free_latents_toward_its_own_target(model):
         ({"top_p": 0.5}, "has no setting top_p"),
         ({"eta": 0.5}, "transition to ddim"),
         ({"steps": 2001}, "at most the model's 2,000"),
-        ({"guides": [ssd_jax.Guide(likeness, strength=2)]}, "a weight, and not a strength"),
+        ({"guides": [ssd_jax.Guide(likeness, strength=2)]}, "a weight, and no strength"),
     ],
 )
 def test_what_a_diffusion_lm_refuses(model, arguments, message):

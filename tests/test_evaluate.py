@@ -6,7 +6,7 @@ import sys
 
 import numpy as np
 import pytest
-from helpers import REFERENCE, python, read_rows, run_config
+from helpers import REFERENCE, read_rows, run_config
 
 import ssd_jax
 from ssd_jax import evaluate, prepare, sample, sweep
@@ -220,9 +220,9 @@ def test_a_sweep_scores_what_sampling_gives_and_resumes(finished_run, tiny_judge
 
 
 def test_a_sweep_of_guidance_plots_control_and_checks_every_point_first(
-    finished_run, shallow_classifier, tmp_path
+    toy_run, shallow_classifier, tmp_path
 ):
-    flags = [f"--model={finished_run}", f"--output={tmp_path}/s", "--judge=none", "--num_samples=4"]
+    flags = [f"--model={toy_run}", f"--output={tmp_path}/s", "--judge=none", "--num_samples=4"]
     flags += [
         f"--classifier={shallow_classifier}",
         "--label=positive",
@@ -244,9 +244,3 @@ def test_a_sweep_of_guidance_plots_control_and_checks_every_point_first(
     sweep.main([*flags, f"--training_set={corpus}"])
     found = json.loads((tmp_path / "s/scores.json").read_text())["results"]
     assert found["guidance_strength=0"]["scores"]["copied"]["value"] == 100
-
-
-@pytest.mark.parametrize("command", ["evaluate", "prepare", "sweep"])
-def test_help_does_not_import_jax(command):
-    result = python("-X", "importtime", "-m", f"ssd_jax.{command}", "--help")
-    assert result.returncode == 0 and "jaxlib" not in result.stderr

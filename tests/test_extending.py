@@ -1,5 +1,6 @@
 """Users' own families, schedules, transitions and losses, and the page that explains them."""
 
+import itertools
 import re
 import runpy
 import shutil
@@ -18,6 +19,7 @@ from helpers import (
     column,
     config_flags,
     random_word_model,
+    read_rows,
     run_config,
     tiny_config,
 )
@@ -42,10 +44,14 @@ def test_the_manual_runs_on_public_names_in_an_empty_folder(tmp_path, monkeypatc
     script = "\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL))
     assert set(re.findall(r"(?m)^\s*(?:from|import) (ssd_jax\S*)", script)) == {"ssd_jax"}
     assert not re.search(r"\._(?!replace)[a-z]", script)
-    script = re.sub(r"_config\(steps=\d+", "_config(steps=4", script)  # and nothing is held out
+    script = script.replace("steps=4000", "steps=1500").replace("steps=300", "steps=4")
     script = script.replace(
         "toy_documents = 1000", "update(toy_documents=200, validation_fraction=0)"
     )
+    plain = "config.diffusion.update(next_token_weight=0.0, self_conditioning=False)"
+    script = script.replace(
+        "    return config", f"    {plain}\n    return config"
+    )  # compiles sooner
     (tmp_path / "manual.py").write_text(script)
     (tmp_path / "empty").mkdir()
     monkeypatch.chdir(tmp_path / "empty")
@@ -57,7 +63,12 @@ def test_the_manual_runs_on_public_names_in_an_empty_folder(tmp_path, monkeypatc
     assert re.search(r"(?m)^SSD-LM: The Eagle is( \w+){4}", printed)
     assert re.search(r"(?m)^Diffusion-LM: <s> [A-Z].*\. </s>$", printed)
     assert re.search(r"(?m)^Quiet: [A-Z]\w*( \S+){6}", printed)
-    assert len(re.findall(r"(?im)^Masked: (?:.*\W)?fox\b", printed)) == 2
+    assert len(re.findall("(?m)^Rule: The Mill is a pub$", printed)) > 4  # unguided, a twentieth
+    assert min(x.count(",") for x in re.findall("(?m)^Search: .*", printed)) >= 3
+    known = {pair for text in toy_corpus(1000) for pair in itertools.pairwise(text.split())}
+    masked = [text.split() for text in re.findall("(?m)^Masked: (.*)", printed)]
+    pairs = [pair for words in masked for pair in itertools.pairwise(words)]
+    assert np.mean([pair in known for pair in pairs]) > 0.5  # of random words, a twentieth are
     assert column(tmp_path / "empty/runs/quadratic", "table_norm")[0] > 0
     assert ssd_jax.load("runs/later").config.model.family == "later-tokens"
 
@@ -92,7 +103,7 @@ def test_a_new_family_trains_resumes_exports_and_samples(toy_run, tmp_path):
 def test_a_new_family_is_steered_as_any_other(toy_run):
     model = ssd_jax.load(toy_run)
     (heron,) = model.tokenizer.encode("heron")
-    guide = ssd_jax.Guide(lambda draft: draft.probs[:, heron].sum(), strength=100)
+    guide = ssd_jax.Guide(lambda x: x.probs[:, heron].sum(), strength=100, rule=extend.Rule())
     (sample,) = model.generate(guides=[guide], require="spoon", length=(5, 5))
     assert sorted(sample.text.split()) == ["heron"] * 4 + ["spoon"]
     with pytest.raises(InputError, match="This model is toy, and has no setting steps"):
@@ -288,3 +299,17 @@ def test_an_unknown_name_is_refused_before_training(field, tmp_path):
     with pytest.raises(InputError, match=f"no {field.split('.')[1]} 'mine'.*--import FILE.py"):
         train.main(["--config=quickstart", f"--config.{field}=mine", f"--workdir={tmp_path}/run"])
     assert not (tmp_path / "run").exists()
+
+
+def test_the_command_takes_a_rule_and_a_search_from_a_file(toy_run, shallow_classifier, tmp_path):
+    (tmp_path / "mine.py").write_text(
+        "from ssd_jax import extend\n"
+        "class Idle(extend.Rule):\n def shift(self, step, logits, context): return 0 * step\n"
+        "class Last(extend.BestOf):\n def best(self, scores): return len(scores) - 1\n"
+    )
+    flags = [f"--model={toy_run}", f"--output={tmp_path}/out.jsonl", "--best_of=3", "--attempts=1"]
+    flags += [f"--classifier={shallow_classifier}", "--label=0", "--guidance_strength=99"]
+    flags += [f"--guidance_rule={tmp_path}/mine.py:Idle", f"--search={tmp_path}/mine.py:Last"]
+    sample.main(flags)
+    (row,) = read_rows(tmp_path / "out.jsonl")
+    assert row["tokens"] == ssd_jax.load(toy_run).generate(num_samples=3)[-1].tokens

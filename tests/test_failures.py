@@ -11,7 +11,8 @@ from unittest import mock
 
 import huggingface_hub
 import pytest
-from helpers import config_flags, forked, run_config
+from helpers import TESTS, config_flags, forked, run_config
+from toy_family import toy_config
 
 import ssd_jax
 from ssd_jax import convert
@@ -58,10 +59,14 @@ def on_a_small_disk(folder, size, *command):
     return subprocess.run([*unshare, folder, *command], capture_output=True, text=True)
 
 
-def test_a_disk_that_is_really_full(finished_run, tmp_path):
+def test_a_disk_that_is_really_full(tmp_path):
     if not shutil.which("unshare") or on_a_small_disk(tmp_path, "4k", "true").returncode:
         pytest.skip("needs user namespaces")
-    flags = [f"--workdir={tmp_path}/run", *config_flags(run_config())]
+    flags = [
+        f"--workdir={tmp_path}/run",
+        f"--import={TESTS}/toy_family.py",
+        *config_flags(toy_config()),
+    ]
     done = on_a_small_disk(tmp_path, "48k", sys.executable, "-m", "ssd_jax.train", *flags)
     assert done.returncode == 1 and "Traceback" not in done.stderr, done.stderr
     told = done.stderr.splitlines()[-1]

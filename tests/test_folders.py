@@ -53,8 +53,8 @@ def test_runs_caches_and_exports_are_not_corpus(tmp_path):
     for name in ("run", "tokens", "export"):
         shutil.copytree(STORED / name, tmp_path / "runs" / name)
     shutil.copytree(STORED / "run", tmp_path, dirs_exist_ok=True)
-    shutil.copytree(STORED.parent / "release-0.2/unfinished/sweep", tmp_path / "sweep")
-    write(tmp_path, "sweep/table.md")
+    write(tmp_path, "sweep/table.md", "sweep/points/1.jsonl")
+    (tmp_path / "sweep/sweep.json").write_text('{"the prompts or weights": []}')
     (tmp_path / "words").mkdir()
     (tmp_path / "words/run.json").write_text(json.dumps(["To move fast."]))
     assert read(tmp_path) == read(tmp_path / "**/*.json*") == ["To move fast."]

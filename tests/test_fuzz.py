@@ -13,7 +13,7 @@ from ssd_jax.data.target_files import from_arguments, read_targets
 from ssd_jax.data.targets import CONTROLS, parse_target
 from ssd_jax.data.tokenizer_training import build_tokenizer
 from ssd_jax.data.trees import parse_tree
-from ssd_jax.guidance.lexical import LexicalConstraints, build_constraint
+from ssd_jax.guidance.lexical.constraints import LexicalConstraints, build_constraint
 
 PIECES = [
     *("(", ")", "(S ", "(NP *)", "(NN pub)", "::", "___", "=", ",", ":", "||", " : ", "#", "-"),

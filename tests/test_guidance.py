@@ -9,10 +9,10 @@ import pytest
 from helpers import (
     ONE_LAYER,
     REFERENCE,
-    SHORT_WINDOW,
     VOCAB,
     guide_states,
     guided_logits,
+    logit_guidance,
     network_of,
     random_model,
     read_rows,
@@ -30,11 +30,11 @@ from ssd_jax.config.sections import TokenizerConfig
 from ssd_jax.data.hub_tokenizers import from_hub
 from ssd_jax.data.tokenizer_training import build_tokenizer
 from ssd_jax.families.simplex.sampler import SimplexSampler
-from ssd_jax.guidance.bridge import build_bridge
-from ssd_jax.guidance.gradient import LogitGuidance
+from ssd_jax.guidance.encoders.bridge import build_bridge
 from ssd_jax.guidance.guide import Draft, spec_of
+from ssd_jax.guidance.rules import Rule
 from ssd_jax.protocols import Context
-from ssd_jax.sampling.ranking import agreement
+from ssd_jax.sampling.search.scores import agreement
 
 pytestmark = pytest.mark.usefixtures("shared_shapes")
 CLASSIFIER = REFERENCE / "classifier"
@@ -57,7 +57,7 @@ def linear_score(draft):
 
 
 def shift_by(guides):
-    guidance = LogitGuidance(tuple(spec_of(guide).bind(steps=1) for guide in guides))
+    guidance = logit_guidance(guides)
     return np.asarray(jax.jit(guided_logits)(guidance, LOGITS, CONTEXT)) - LOGITS
 
 
@@ -72,7 +72,13 @@ def test_weighted_guides_add_their_gradients():
 def test_strength_does_not_depend_on_the_scale_of_the_score():
     values = np.random.default_rng(1).normal(size=(4, VOCAB)).astype(np.float32)
     small, large = (
-        shift_by([ssd_jax.Guide(linear_score, params=values * scale + 5 * scale, strength=2.5)])
+        shift_by(
+            [
+                ssd_jax.Guide(
+                    linear_score, params=values * scale + 5 * scale, strength=2.5, rule=Rule()
+                )
+            ]
+        )
         for scale in (1e-6, 1e6)
     )
     np.testing.assert_allclose(small, large, atol=1e-4)
@@ -88,7 +94,7 @@ def test_only_the_chosen_steps_run_the_guide(model):
         jax.debug.callback(lambda time: times.append(round(float(time), 3)), draft.time)
         return draft.probs[0, 0]
 
-    guide = ssd_jax.Guide(watched, during=(0.2, 0.9), every=3)
+    guide = ssd_jax.Guide(watched, weight=1, during=(0.2, 0.9), every=3)
     model.generate(guides=[guide], steps=10, max_new_tokens=4, placement="uniform")
     jax.effects_barrier()
     assert sorted(times) == [0.2, 0.5, 0.8]
@@ -105,8 +111,10 @@ def test_a_function_steers_each_prompt_to_its_own_target_and_new_ones_compile_no
     traces, init = [], SimplexSampler.init
     monkeypatch.setattr(SimplexSampler, "init", lambda *a: traces.append(1) or init(*a))
     for targets, strength in (([5, 9, 12], 200), ([7, 4, 7], 300)):
-        guide = ssd_jax.Guide(wanted_token, targets=targets, strength=strength)
-        samples = model.generate(["a", "b c", ""], guides=[guide], num_samples=2, batch_size=4)
+        guide = ssd_jax.Guide(wanted_token, targets=targets, strength=strength, rule=Rule())
+        samples = model.generate(
+            ["a", "b c", ""], guides=[guide], num_samples=2, batch_size=4, attempts=1
+        )
         assert [each.tokens for each in samples] == [[x] * 8 for x in targets for _ in range(2)]
     assert len(traces) == 1
 
@@ -114,8 +122,8 @@ def test_a_function_steers_each_prompt_to_its_own_target_and_new_ones_compile_no
 def test_what_is_fed_back_includes_the_guidance(model):
     sampler = SimplexSampler.create(network_of(model), tiny_config().sample)
     step = step_at(0, jax.random.split(jax.random.key(0), 2), CONTEXT)
-    guide = spec_of(ssd_jax.Guide(wanted_token, strength=200)).bind(steps=3)
-    guidance = [(LogitGuidance((guide,)), guide_states(2, np.array([5, 6])))]
+    guide = ssd_jax.Guide(wanted_token, strength=200, rule=Rule())
+    guidance = [(logit_guidance([guide]), guide_states(LOGITS.shape, np.array([5, 6])))]
 
     @jax.jit
     def first_step(sampler):
@@ -125,15 +133,15 @@ def test_what_is_fed_back_includes_the_guidance(model):
     assert state.feedback.argmax(axis=-1).tolist() == [[5] * 4, [6] * 4]
 
 
-def test_a_gradient_that_is_not_finite_is_an_error(model):
-    guide = ssd_jax.Guide(lambda draft: jnp.log(0 * draft.probs[0, 0]), during=(0, 0.3))
+def test_a_gradient_that_is_not_finite_is_an_error(toy):
+    guide = ssd_jax.Guide(lambda draft: jnp.log(0 * draft.probs[0, 0]))
     with pytest.raises(ssd_jax.InputError, match="not finite"):
-        model.generate(guides=[guide])
+        toy.generate(guides=[guide])
 
 
 def score_of(guide, classifier, context, block, capacity=128):
     spec = spec_of(guide)
-    params = spec.text_scorer.params_for(tokenizer_of(classifier), len(block))
+    params = spec.params_for(tokenizer_of(classifier), len(block), False)
     padded = jnp.array(context + [7] * (capacity - len(context)))
     draft = Draft(jax.nn.one_hot(jnp.array(block), 320), padded, len(context), 0, params, None)
     return jax.jit(spec.score)(draft)
@@ -161,16 +169,17 @@ def test_independent_labels_each_have_a_sigmoid(tmp_path):
     (folder / "config.json").write_text(json.dumps(config))
     classifier = ssd_jax.Classifier(folder)
     expected = special.log_expit(-classifier.logits(["good"])[:, 1])
-    scorer = spec_of(classifier.guide(1, away=True)).text_scorer
-    np.testing.assert_allclose(scorer.score_texts(["good"]), expected, atol=1e-5)
+    scorer = spec_of(classifier.guide(1, away=True)).text_score
+    np.testing.assert_allclose(scorer(["good"]), expected, atol=1e-5)
 
 
-def test_guided_samples_are_the_same_at_any_batch_size(model, classifier, caplog):
+def test_guided_samples_do_not_depend_on_their_batch_mates(model, classifier, caplog):
     def generate(**settings):
         return model.generate(["a", "b c d e f g h", ""], max_new_tokens=12, **settings)
 
     guides = [classifier.guide("positive", strength=30)]
-    assert generate(guides=guides, batch_size=1) == generate(guides=guides) != generate()
+    alone = model.generate("a", max_new_tokens=12, guides=guides)
+    assert alone == generate(guides=guides)[:1] != generate()[:1]
     assert generate(guides=[classifier.guide(0, strength=0)]) == generate()
     assert caplog.text.count("through a bridge") == 1 and "% of the model's 20" in caplog.text
 
@@ -231,22 +240,27 @@ def test_agreement_is_mean_bleu_against_the_others():
     np.testing.assert_allclose(agreement(texts), [near / 2, near / 2, 0])
 
 
-def test_the_command_line_composes_guides_and_controls(classifier, shallow_classifier, tmp_path):
-    model = random_model(tiny_config(ONE_LAYER, SHORT_WINDOW))
-    model.save(tmp_path / "model")
+def test_the_command_line_composes_guides_and_controls(
+    toy, toy_run, classifier, shallow_classifier, tmp_path
+):
     named = f"--classifier {shallow_classifier}"
     sample.main(
-        f"--model {tmp_path}/model --output {tmp_path}/out.jsonl --num_samples 2 --best_of 2 "
+        f"--model {toy_run} --output {tmp_path}/out.jsonl --num_samples 2 --best_of 2 "
         f"--label POSITIVE {named} --guidance_weight 50 --guidance_block_only "
         f"{named} --avoid_label 1 --guidance_strength 9 --guidance_every 2 "
-        "--guidance_during 0 0.9 --require a,b --require c --ban d --length 5 7".split()
+        "--guidance_during 0 0.9 --require fox,map --require key --ban The --length 5 7".split()
     )
     guides = [
         classifier.guide(2, weight=50, context=False),
         classifier.guide(1, away=True, strength=9, every=2, during=(0, 0.9)),
     ]
-    expected = model.generate(
-        num_samples=2, best_of=2, guides=guides, require=list("abc"), ban="d", length=(5, 7)
+    expected = toy.generate(
+        num_samples=2,
+        best_of=2,
+        guides=guides,
+        require=["fox", "map", "key"],
+        ban="The",
+        length=(5, 7),
     )
     assert [row["text"] for row in read_rows(tmp_path / "out.jsonl")] == [x.text for x in expected]
 
@@ -260,7 +274,7 @@ def test_the_command_line_composes_guides_and_controls(classifier, shallow_class
         ("--classifier C --label 3", "no label '3'"),
         ("--classifier C --label 0 --label 1", "given twice"),
         ("--classifier C --label 0 --avoid_label 1", "--label or --avoid_label"),
-        ("--classifier C --label 0 --guidance_weight 1 --guidance_strength 1", "not both"),
+        ("--classifier C --label 0 --guidance_weight 1 --guidance_strength 1", "takes no strength"),
         ("--classifier C --label 0 --guidance_strength -1", "0 or more"),
         ("--classifier C --label 0 --guidance_during 0.5 0.2", "a later stop"),
         ("--classifier C --label 0 --guidance_during 0.9 1 --steps 3", "None of the 3 steps"),

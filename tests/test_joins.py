@@ -11,7 +11,7 @@ import ssd_jax
 from ssd_jax.config.sections import TokenizerConfig
 from ssd_jax.data.prompts import read_prompts
 from ssd_jax.data.tokenizer_training import build_tokenizer
-from ssd_jax.guidance import patterns
+from ssd_jax.guidance.lexical import patterns
 
 pytestmark = pytest.mark.usefixtures("shared_shapes")
 QUICK = {"max_new_tokens": 24, "attempts": 1, "next_token": True}  # verify's text, compiled sooner

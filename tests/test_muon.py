@@ -1,14 +1,10 @@
-import json
-import shutil
-
 import jax
 import numpy as np
 import optax
 import pytest
-from helpers import TESTS, tiny_config
+from helpers import tiny_config
 
 import ssd_jax
-from ssd_jax.storage.run import RunDirectory
 from ssd_jax.training.muon import muon, orthogonalize
 from ssd_jax.training.optimizer import muon_panel
 
@@ -37,7 +33,7 @@ def test_panels_split_the_shorter_side_evenly():
     assert not np.any(orthogonalize(0 * x, 8))
 
 
-def test_updates_and_state_are_those_of_optax():
+def test_updates_are_those_of_optax():
     rng, rate = np.random.default_rng(0), optax.constant_schedule(0.1)
     weights = {"a": rng.normal(size=(8, 32)), "b": rng.normal(size=(12, 8))}
     gradients = [jax.tree.map(lambda x: rng.normal(size=x.shape), weights) for _ in range(3)]
@@ -46,7 +42,7 @@ def test_updates_and_state_are_those_of_optax():
         state, update = optimizer.init(weights), jax.jit(optimizer.update)
         for each in gradients:
             updates, state = update(each, state, weights)
-        return updates, state
+        return updates
 
     theirs = optax.contrib.muon(rate, weight_decay=0.05, consistent_rms=0.2)
     jax.tree.map(
@@ -62,10 +58,3 @@ def test_the_panel_follows_the_batch_unless_it_is_set():
     assert [panel(1), panel(200), panel(200, muon_panel=7)] == [128, 1000, 7]
     with pytest.raises(ssd_jax.InputError, match="muon_panel is for"):
         panel(1, name="adamw", muon_panel=7)
-
-
-def test_a_run_from_before_panels_goes_on_with_whole_matrices(tmp_path):
-    run = shutil.copytree(TESTS / "stored/v1/run", tmp_path / "run")
-    values = json.loads((run / "run.json").read_text())["config"]
-    assert ssd_jax.fit(values, run).config.optimizer.muon_panel >= 2**15
-    assert muon_panel(RunDirectory(run).read_record().config) >= 2**15

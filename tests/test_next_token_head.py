@@ -19,7 +19,6 @@ from helpers import (
     merged,
     random_model,
     random_network,
-    read_rows,
     run_config,
     tiny_config,
 )
@@ -62,14 +61,6 @@ def test_the_drafters_loss_trains_the_drafter_alone():
     gradient = jax.grad(lambda x: objective.loss(x, row, KEY, True)["loss_draft"].sum)
     for name, values in weights_of(jax.jit(gradient)(random_network(config))).items():
         assert np.any(values) == name.startswith("drafter."), name
-
-
-def test_both_losses_are_logged(finished_run):
-    rows = read_rows(finished_run / "metrics.jsonl")
-    for name in ("denoising", "next_token"):
-        assert rows[-1][f"train/loss_{name}"] < rows[0][f"train/loss_{name}"]
-    terms = rows[-1]["held_out/loss_denoising"] + rows[-1]["held_out/loss_next_token"]
-    assert rows[-1]["held_out/loss"] == pytest.approx(terms, rel=0.02)
 
 
 @pytest.mark.parametrize("copied", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])

@@ -3,7 +3,7 @@ import re
 
 import nbformat
 from forks import Fork
-from helpers import AUTOREGRESSIVE, ONE_LAYER, TESTS, finish, random_model, tiny_config
+from helpers import AUTOREGRESSIVE, ONE_LAYER, PLAIN, TESTS, finish, random_model, tiny_config
 from jupyter_client import BlockingKernelClient
 
 import ssd_jax
@@ -27,14 +27,14 @@ def kernel(folder):
 
 
 def run(name, folder, **changes):
-    """Runs every cell. Each of `changes` is code to run just after its variable is assigned.
+    """Runs every cell. Each of `changes` is code to run just after its name is assigned or called.
 
     Gives what the notebook printed, and its pictures.
     """
     notebook = nbformat.read(TESTS.parent / "notebooks" / name, as_version=4)
     cells = [cell for cell in notebook.cells if cell.cell_type == "code"]
     for variable, code in changes.items():
-        line = re.compile(f"^{variable} = .*", re.MULTILINE)
+        line = re.compile(rf"^{variable}( = |\().*", re.MULTILINE)
         (cell,) = (each for each in cells if line.search(each.source))
         end = line.search(cell.source).end()
         cell.source = f"{cell.source[:end]}\n{code}{cell.source[end:]}"
@@ -50,21 +50,11 @@ def run(name, folder, **changes):
     return printed, [each for each in outputs if "image/svg+xml" in each.get("data", {})]
 
 
-# test_steering_manual.py runs guides and rewards at their defaults, which takes far longer.
-FEWER_DRAWS = """
-def generate(*prompt, generate=lm.generate, **given):
-    fewer = {"guides": {"attempts": 1}, "rewards": {"particles": 2}}
-    return generate(*prompt, **given, **next((fewer[x] for x in given if x in fewer), {}))
-lm.generate = generate
-"""
-
-
 def test_sample_and_steer(tmp_path, shallow_classifier):
     printed, pictures = run(
         "sample_and_steer.ipynb",
         tmp_path,
         CLASSIFIER=f"CLASSIFIER = {str(shallow_classifier)!r}",
-        lm=FEWER_DRAWS,
     )
     samples = re.findall("^The Eagle is.+", printed, re.MULTILINE)
     assert len(samples) >= 16 and len(pictures) == 1
@@ -72,7 +62,7 @@ def test_sample_and_steer(tmp_path, shallow_classifier):
 
 
 def test_train_on_your_text(tmp_path):
-    smaller = "config.model.layers, config.data.toy_documents = 1, 500"
+    smaller = f"config.model.layers, config.data.toy_documents = 1, 500; config.update({PLAIN})"
     printed, pictures = run("train_on_your_text.ipynb", tmp_path, STEPS="STEPS = 2", config=smaller)
     assert "step 2/2" in printed and len(pictures) == 1
     assert ssd_jax.load(next(tmp_path.glob("model_*"))).vocab_size > 50
@@ -86,8 +76,9 @@ def test_control_diffusion_lm(tmp_path):
 
 
 def test_prompt_to_response(tmp_path):
-    smaller = "config.model.family, config.data.validation_fraction = 'autoregressive', 0.002"
-    changes = {"STEPS": "STEPS = 2", "config": smaller}
+    smaller = "config.model.layers, config.data.validation_fraction = 1, 0.002"
+    smaller += "; config.diffusion.self_conditioning = False"
+    changes = {"STEPS": "STEPS = 2", "config.sample.update": smaller}
     printed, _ = run("prompt_to_response.ipynb", tmp_path, **changes)
     assert re.search("Aromi .*Italian", printed) and "chrF" in printed and "black →" in printed
 

@@ -5,7 +5,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import ONE_LAYER, PUBLISHED, VOCAB, example, random_network, tiny_config
+from helpers import ONE_LAYER, PLAIN, PUBLISHED, VOCAB, example, random_network, tiny_config
 from scipy import special, stats
 
 from ssd_jax.families.schedules import cosine_schedule
@@ -29,7 +29,7 @@ def many_blocks(objective, possible_starts):
     ids=["ours", "published", "sparse"],
 )
 def test_the_one_pass_loss_equals_the_block_by_block_loss(recipe, vocab):
-    config = tiny_config(recipe)
+    config = tiny_config(recipe, ONE_LAYER if vocab > VOCAB else {})
     objective, network = SimplexObjective(config, vocab), random_network(config, vocab)
 
     @jax.jit
@@ -110,7 +110,7 @@ def test_a_row_weighs_as_much_as_it_has_starts():
 
 def test_remat_changes_no_gradient():
     def gradients(remat):
-        config = tiny_config(model={"remat": remat, "dropout": 0.1, "layers": 1})
+        config = tiny_config(PLAIN, model={"remat": remat, "dropout": 0.1, "layers": 1})
         objective, network = SimplexObjective(config, VOCAB), random_network(config)
         gradient = jax.grad(lambda x: objective.loss(x, example(ROW, 20), KEY, True)["loss"].sum)
         traced = jax.jit(gradient).trace(network)

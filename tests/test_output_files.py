@@ -100,17 +100,6 @@ def test_a_job_resumes_wherever_its_file_was_cut():
         OUT.unlink()
 
 
-def test_a_file_of_a_release_with_no_checksums_is_checked_by_its_prompts(monkeypatch):
-    stored = shutil.copytree(Path(__file__).parent / "stored/v1", "stored")
-    monkeypatch.chdir(stored)
-    arguments = json.loads(Path("released.json").read_text())["sample"]["plain"]["arguments"]
-    output = Path("unfinished/plain.jsonl")
-    output.write_bytes(other := output.read_bytes().replace(b"A fox", b"A hen"))
-    with pytest.raises(InputError, match="line 1 is not what its unfinished job wrote"):
-        sample.main(arguments)
-    assert output.read_bytes() == other
-
-
 @pytest.mark.parametrize("link", [None, os.symlink, os.link])
 @pytest.mark.parametrize(
     "command, flags",

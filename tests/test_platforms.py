@@ -8,22 +8,17 @@ import numpy as np
 import pytest
 from helpers import (
     ONE_LAYER,
-    SHORT_WINDOW,
     config_flags,
     forked,
-    random_model,
     random_network,
     tiny_config,
     tiny_values,
 )
 
-import ssd_jax
+from benchmarks.plans import count_operations
 from ssd_jax.config.sections import SampleConfig
 from ssd_jax.families.simplex import sparse
 from ssd_jax.families.simplex.sampler import SimplexSampler
-from ssd_jax.parallel.plans import count_operations
-from ssd_jax.protocols import Context, Step
-from ssd_jax.sampling.loop import sample_block
 from ssd_jax.utils import backend
 
 pytestmark = pytest.mark.usefixtures("shared_shapes")
@@ -40,10 +35,6 @@ def on_each(platforms, function):
         with as_on(platform):
             results.append(function())
     return results
-
-
-def wants_token(draft):
-    return draft.probs[:, 5].sum()
 
 
 def test_sparse_weights_are_embedded_alike_everywhere():
@@ -67,44 +58,6 @@ def test_a_tpu_draws_dense_noise_unless_it_is_told_otherwise():
 
     found = on_each(["gpu", "tpu"], lambda: [is_sparse("auto"), is_sparse("sparse")])
     assert found == [[True, True], [False, True]]
-
-
-@pytest.mark.parametrize("guides", [[], [ssd_jax.Guide(wants_token, weight=9.0)]])
-def test_checking_for_early_exit_less_often_changes_no_sample(guides):
-    model = random_model(tiny_config(ONE_LAYER, SHORT_WINDOW))
-    settings = {"projection": "greedy", "steps": 12, "early_exit": 0.2, "guides": guides}
-    on_cpu, on_gpu = on_each(
-        ["cpu", "gpu"], lambda: model.generate(["a", "b c"], num_samples=4, **settings)
-    )
-    assert on_cpu == on_gpu
-    assert guides or any(each.network_calls % 4 for each in on_gpu)
-
-
-@pytest.mark.parametrize("stop_at_end", [True, False])
-def test_accepting_a_draft_at_once_changes_no_sample(stop_at_end):
-    """The texts run past the window, and rows end at different places of their drafts."""
-    model = random_model(tiny_config(ONE_LAYER, data={"pack": True}))
-    settings = {"verify": True, "max_new_tokens": 30, "temperature": 4.0, "num_samples": 8}
-    on_cpu, on_gpu = on_each(
-        ["cpu", "gpu"], lambda: model.generate(["a", "b c"], stop_at_end=stop_at_end, **settings)
-    )
-    assert on_cpu == on_gpu
-    assert sum(x.network_calls for x in on_gpu) < 0.8 * sum(len(x.tokens) for x in on_gpu)
-
-
-def test_a_block_for_a_gpu_has_one_branch_and_no_loop_of_unknown_length():
-    network, ones = random_network(tiny_config(ONE_LAYER), 3000), np.ones(2, np.int32)
-    context = Context(np.zeros((2, 8), np.int32), ones)
-    first = Step(np.int32(0), jax.random.split(jax.random.key(0), 2), context, ones)
-
-    def waits():
-        def block():
-            sampler = SimplexSampler.create(network, SampleConfig(steps=8))
-            return sample_block(sampler, sampler.prefill(context), first, ones == 0)
-
-        return sorted(re.findall(r"\b(while|cond)\[", str(jax.make_jaxpr(block)())))
-
-    assert on_each(["cpu", "gpu"], waits) == [["cond", "while"], ["cond"]]
 
 
 def test_operations_are_counted_through_loops_and_branches():
@@ -147,7 +100,7 @@ def test_a_dry_run_lowers_for_a_tpu():
 def test_a_dry_run_compiles_for_an_h100_or_names_the_extra():
     result = dry_run("--dry_run", "--accelerator=h100", "--devices=2")
     if HAS_GPU_COMPILER:
-        assert re.search(r"(?s)2 × NVIDIA H100.*Kernels.*reduce-scatter", result.stdout)
+        assert re.search(r"(?s)2 × NVIDIA H100.*GPU compiler", result.stdout)
     else:
         assert result.returncode == 1 and 'pip install ".[h100]"' in result.stderr
     assert "--accelerator goes with --dry_run" in dry_run("--accelerator=h100").stderr

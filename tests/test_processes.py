@@ -61,8 +61,20 @@ def finish_pair(pair, status=0):
     return results
 
 
+def small_run(**train):
+    """It compiles in a third of an SSD-LM's time, which test_training.py spreads over devices."""
+    config = run_config(model={"family": "autoregressive"}, train=train)
+    return config | {"diffusion": {}, "sample": {"max_new_tokens": 8}}
+
+
+@pytest.fixture(scope="module")
+def finished_run(tmp_path_factory):
+    ssd_jax.fit(small_run(), workdir := tmp_path_factory.mktemp("one device") / "run")
+    return workdir
+
+
 def training_flags(workdir, **train):
-    return [*config_flags(run_config(train=train)), f"--workdir={workdir}"]
+    return [*config_flags(small_run(**train)), f"--workdir={workdir}"]
 
 
 def assert_same_losses(workdir, expected):
@@ -103,7 +115,7 @@ def test_sharded_weights_take_over_a_run_and_a_signal_to_one_process_saves_and_s
 
     assert_same_losses(run, finished_run)
     shutil.rmtree(run / "checkpoints/12")  # so one device takes the run back at step 8
-    ssd_jax.fit(run_config(), run)
+    ssd_jax.fit(small_run(), run)
     assert_same_losses(run, finished_run)
 
 

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import REFERENCE, guide_states, guided_logits, network_of, step_at
+from helpers import REFERENCE, guide_states, guided_logits, logit_guidance, network_of, step_at
 from safetensors.numpy import load_file
 
 import ssd_jax
@@ -13,7 +13,6 @@ from ssd_jax.families.simplex import schedule
 from ssd_jax.families.simplex.noise import to_simplex
 from ssd_jax.families.simplex.sampler import SimplexSampler
 from ssd_jax.guidance.gradient import LogitGuidance
-from ssd_jax.guidance.guide import spec_of
 from ssd_jax.guidance.projection import Projection
 from ssd_jax.protocols import Context
 from ssd_jax.storage import authors, source
@@ -42,11 +41,8 @@ def model():
 
 @pytest.fixture(scope="module")
 def guided(model):
-    spec = spec_of(
-        ssd_jax.Classifier(REFERENCE / "classifier").guide(2, weight=2000, context=False)
-    )
-    sampler = SimplexSampler.create(network_of(model), SETTINGS)
-    return LogitGuidance.create([spec], model.tokenizer, sampler)
+    guide = ssd_jax.Classifier(REFERENCE / "classifier").guide(2, weight=2000, context=False)
+    return logit_guidance([guide], model.tokenizer, steps=6)
 
 
 def among_others(row, batch, others):
@@ -76,7 +72,7 @@ def replay(model, monkeypatch, noise, guidance=None, batch=1):
             prediction = predict(sampler, cache, state, step)
             logits.append(np.asarray(prediction.logits)[-1])
             if guidance:
-                prediction, _ = guide(guidance, prediction, step, guide_states(batch))
+                prediction, _ = guide(guidance, prediction, step, guide_states((batch, 4, 320)))
             state = sampler.transition(state, prediction, step)
         text += sampler.tokens(state)[-1].tolist()
     return np.reshape(logits, (2, 6, 1, 4, 320)), text[-8:]

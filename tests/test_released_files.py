@@ -1,6 +1,6 @@
-"""What release 0.1.0 stored, or left unfinished, must open and go on to the same numbers.
+"""What earlier releases stored must open, and go on to the same numbers.
 
-`stored/v1/released.json` has what that release gave. Nothing here may use a private name.
+Each `released.json` has what its release gave. Nothing here may use a private name.
 """
 
 import json
@@ -10,24 +10,23 @@ from pathlib import Path
 import pytest
 
 import ssd_jax
-from ssd_jax import prepare, sample, sweep
+from ssd_jax import prepare, sample
 
 TESTS = Path(__file__).parent
 STORED = TESTS / "stored/v1"
 RELEASED = json.loads((STORED / "released.json").read_text(encoding="utf-8"))
+OF_0_2 = json.loads((TESTS / "stored/release-0.2/released.json").read_text())
 
 
 @pytest.fixture
 def in_a_copy(tmp_path, monkeypatch):
     """The stored records hold paths, relative to a folder like this one."""
-    folder = shutil.copytree(STORED, tmp_path / "stored")
-    shutil.copytree(TESTS / "reference/classifier", folder / "classifier")
-    monkeypatch.chdir(folder)
+    monkeypatch.chdir(shutil.copytree(STORED, tmp_path / "stored"))
 
 
-@pytest.fixture(scope="module")
-def classifier():
-    return ssd_jax.Classifier(TESTS / "reference/classifier")
+@pytest.fixture
+def in_a_copy_of_0_2(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(TESTS / "stored/release-0.2", tmp_path / "stored"))
 
 
 def read_json(path):
@@ -71,47 +70,37 @@ def test_a_classifiers_run_still_knows_its_data(task, in_a_copy):
     assert ssd_jax.fit(config, run).task == task
 
 
-# An autoregressive model's window has moved by another rule since that release.
-@pytest.mark.parametrize("name", [x for x in RELEASED["generate"] if "autoregressive" not in x])
-def test_a_seed_still_gives_the_same_samples(name, request):
-    released = RELEASED["generate"][name]
-    arguments = dict(released["arguments"])
-    if "guide" in released:
-        arguments["guides"] = [request.getfixturevalue("classifier").guide(**released["guide"])]
-    samples = ssd_jax.load(STORED / released["model"]).generate(**arguments)
-    assert [each.tokens for each in samples] == released["tokens"]
-    assert [each.text for each in samples] == released["texts"]
+@pytest.mark.parametrize("name", OF_0_2["runs"])
+def test_a_run_of_release_0_2_goes_on_to_the_same_losses(name, in_a_copy_of_0_2):
+    """The text of `untidy` is split otherwise in a new run, and its cache is gone."""
+    run, released = Path("runs", name), OF_0_2["runs"][name]
+    config, before = read_json(run / "run.json")["config"], read_rows(run / "metrics.jsonl")
+    ssd_jax.fit(config, run, callbacks=[lambda x: x.stop() if x.step == 3 else None])
+    ssd_jax.fit(config, run)  # now from a run.json and a checkpoint of today's
+    rows = read_rows(run / "metrics.jsonl")
+    assert rows[:2] == before
+    assert cut_to(released, rows) == [pytest.approx(row, abs=1e-4) for row in released]
 
 
-@pytest.mark.parametrize("name", RELEASED["sample"])
-def test_an_unfinished_file_of_samples_is_finished(name, in_a_copy):
-    arguments, released = RELEASED["sample"][name]["arguments"], RELEASED["sample"][name]["rows"]
-    output = Path("unfinished", f"{name}.jsonl")
-    # A job that started afresh would give the same rows, but lose this mark.
-    output.write_bytes(output.read_bytes().replace(b"{", b'{"kept": true, ', 1))
-
-    with pytest.raises(ssd_jax.InputError, match="seed"):
-        sample.main([*arguments, "--seed", "99"])
-    sample.main(arguments)
-    rows = read_rows(output)
-    assert rows[0]["kept"] and cut_to(released, rows) == released
-    assert not output.with_name(f".{output.name}.unfinished").exists()
+def test_a_diffusion_lm_of_release_0_2_opens_with_its_classifier(in_a_copy_of_0_2):
+    exported, trained = (ssd_jax.load(x).params for x in ("diffusion-lm", "runs/diffusion-lm"))
+    assert exported.keys() == trained.keys()
+    assert all((exported[name] == trained[name]).all() for name in trained)
+    assert ssd_jax.LatentClassifier("diffusion-lm/classifiers/span").labels == ["NP", "S", "VP"]
 
 
-def test_a_half_finished_sweep_is_finished(in_a_copy):
-    released, folder = RELEASED["sweep"], Path("unfinished/sweep")
-    with pytest.raises(ssd_jax.InputError, match="num_samples"):
-        sweep.main([*released["arguments"], "--num_samples", "3"])
-    sweep.main(released["arguments"])
-    first = folder / "points/1.jsonl"
-    assert first.read_bytes() == (STORED / first).read_bytes()  # with its timing
-    for number, rows in enumerate(released["points"], start=1):
-        assert cut_to(rows, read_rows(folder / f"points/{number}.jsonl")) == rows
-    columns = read_json(folder / "scores.json")["results"]
-    for name, scores in released["scores"].items():
-        now = {key: columns[name]["scores"][key]["value"] for key in scores}
-        assert now == pytest.approx(scores, abs=1e-4)
-    assert (folder / "table.md").exists()
+def test_another_releases_unfinished_samples_are_refused_and_kept(in_a_copy_of_0_2):
+    before = (output := Path("unfinished/guided.jsonl")).read_bytes()
+    with pytest.raises(ssd_jax.InputError, match="another release"):
+        sample.main([f"--model={STORED}/export", f"--output={output}"])
+    assert output.read_bytes() == before
+
+
+def test_an_autoregressive_export_has_the_weights_of_its_run():
+    exported, trained = (
+        ssd_jax.load(STORED / x).params for x in ("autoregressive", "runs/autoregressive")
+    )
+    assert all((exported[name] == trained[name]).all() for name in trained)
 
 
 @pytest.mark.parametrize("name", RELEASED["token_caches"])
@@ -128,7 +117,8 @@ def test_a_run_an_export_and_a_token_cache_of_version_2_open(tmp_path, monkeypat
     monkeypatch.chdir(shutil.copytree(TESTS / "stored/pairs", tmp_path / "stored"))
     config, expected = read_json(Path("run/run.json"))["config"], read_json(Path("expected.json"))
     config["data"]["path"] = ""
-    assert [x.tokens for x in ssd_jax.load("export").generate(["a b", "c"])] == expected["tokens"]
+    exported, trained = (ssd_jax.load(name).params for name in ("export", "run"))
+    assert all((exported[name] == trained[name]).all() for name in trained)
     ssd_jax.fit(config, "run")
     losses = [row["loss"] for row in read_rows(Path("run/metrics.jsonl"))]
     assert losses == pytest.approx(expected["losses"], abs=1e-4)

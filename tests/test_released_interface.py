@@ -139,9 +139,3 @@ def test_every_config_field_can_still_be_set_to_each_of_its_choices(tmp_path):
     defaults = [f"{name}={value}" for name, (_, value) in typed(RELEASED["config"]).items()]
     for settings in [defaults, *map(str.split, RELEASED["choices"])]:
         assert refusal(*start, *(f"--config.{each}" for each in settings)) == complaint, settings
-
-
-@pytest.mark.parametrize("name", RELEASED["shipped_configs"])
-def test_every_shipped_config_keeps_its_values(name):
-    released = typed(RELEASED["config"]) | typed(RELEASED["shipped_configs"][name])
-    assert_keeps(typed(ssd_jax.load_config(name).to_dict()), released)

@@ -19,7 +19,7 @@ from ssd_jax.data import words
 from ssd_jax.data.tokenizer import Tokenizer
 from ssd_jax.data.tokenizer_training import build_tokenizer
 from ssd_jax.data.toy import toy_corpus
-from ssd_jax.sampling.ranking import agreement
+from ssd_jax.sampling.search.scores import agreement
 
 MARKS = (CASES / "marks.txt").read_text(encoding="utf-8").splitlines()
 ENGLISH = [*toy_corpus(30), "It's £20-25, isn't it?  Ask a_b (or Mr. O'Neil): 3.5/5...", '"Go!"']

@@ -1,15 +1,23 @@
 import jax
 import pytest
+from helpers import ONE_LAYER, PLAIN, merged
 
 import ssd_jax
 from ssd_jax import selftest
 from ssd_jax.cli import selftest_checks
 
 
-def test_the_bundled_model_and_the_kernels_pass(capsys):
-    selftest.main(["--only", "parity", "attention"])
+def test_every_check_passes(capsys, monkeypatch):
+    def quicker_to_compile(*arguments, **settings):
+        config = short_run(*arguments, **settings)
+        config.update(merged(PLAIN, ONE_LAYER))
+        return config
+
+    short_run = selftest_checks._short_run
+    monkeypatch.setattr(selftest_checks, "_short_run", quicker_to_compile)
+    selftest.main([])
     report = capsys.readouterr().out
-    assert report.count("| passed |") == 2 and jax.__version__ in report
+    assert report.count("| passed |") == 6 and jax.__version__ in report
 
 
 def test_a_corrupted_weight_and_a_wrong_kernel_fail(tmp_path, capsys, monkeypatch):

@@ -38,7 +38,8 @@ def test_layers_are_gathered_one_at_a_time():
 
 def test_sharded_layers_train_as_whole_ones_and_a_damaged_shard_is_passed_over(tmp_path):
     train = {"steps": 4, "checkpoint_every": 2, "eval_samples": 0}
-    config = run_config(model={"layers": 2}, train=train)
+    config = run_config(model={"layers": 2, "family": "autoregressive"}, train=train)
+    del config["diffusion"], config["sample"]
     ssd_jax.fit(config, tmp_path / "whole")
     config["train"]["shard_weights"] = True
     on_devices(4, FIT, json.dumps(config), run := tmp_path / "sharded")

@@ -6,14 +6,20 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import NO_HEAD, ONE_LAYER, random_model, random_network, step_at, tiny_config
+from helpers import (
+    NO_HEAD,
+    ONE_LAYER,
+    random_model,
+    random_network,
+    tiny_config,
+    write_block,
+)
 from scipy import special, stats
 
 import ssd_jax
 from ssd_jax.families.simplex import schedule, sparse
 from ssd_jax.families.simplex.sampler import SimplexSampler
 from ssd_jax.protocols import Context
-from ssd_jax.sampling.loop import sample_block
 
 VOCAB, WIDTH, DRAWS, SCALE, TOKEN = 8000, 16, 1500, 5.0, 7
 LEVELS = schedule.levels(100, "uniform", VOCAB)
@@ -117,14 +123,9 @@ def test_a_block_has_the_same_distribution_under_either_noise():
     context = Context(jnp.zeros((rows, 1), int), jnp.ones(rows, int))
     blocks = []
 
-    @jax.jit
-    def write(sampler, first):
-        return sample_block(sampler, sampler.prefill(context), first, np.zeros(rows, bool)).tokens
-
     for seed, noise in enumerate(["dense", "sparse"]):
         sampler = SimplexSampler.create(network, dataclasses.replace(config.sample, noise=noise))
-        first = step_at(0, jax.random.split(jax.random.key(seed), rows), context)
-        blocks.append(np.asarray(write(sampler, first)))
+        blocks.append(np.asarray(jax.jit(write_block)(sampler, context, seed).tokens)[:, 1:])
     counts = np.array([np.bincount(each[:, 0], minlength=2100) for each in blocks])
     common = counts[:, counts.sum(0) >= 20]
     assert common.shape[1] >= 4 and stats.chi2_contingency(common).pvalue > 1e-3

@@ -46,11 +46,12 @@ def test_the_users_own_cache_comes_first(tiny_judge, tmp_path):
 TUNING = """
 import ctypes, platform, jax, ssd_jax
 from unittest import mock
-from helpers import config_flags, run_config
+from helpers import config_flags
+from toy_family import toy_config
 from ssd_jax import train
 platform.libc_ver, libc = lambda: ("glibc", ""), mock.Mock()
 ssd_jax.parallel.cpu_memory.ctypes = mock.Mock(CDLL=lambda _: libc)
-config = run_config(train={{"eval_samples": 0}})
+config = toy_config(train={{"eval_samples": 0, "steps": 1}})
 {call}
 print(libc.mallopt.called, not jax.config.values["jax_cpu_enable_async_dispatch"])
 """
@@ -66,7 +67,7 @@ COMMAND = "train.main([*config_flags(config), '--workdir=run'])"
     ],
     ids=["fit", "command", "tuned already"],
 )
-def test_only_a_command_tunes_its_process(finished_run, tmp_path, call, settings, is_tuned):
+def test_only_a_command_tunes_its_process(tmp_path, call, settings, is_tuned):
     done = forked("-c", TUNING.format(call=call), cwd=tmp_path, JAX_NUM_CPU_DEVICES="1", **settings)
     assert done.stdout.split() == [str(is_tuned)] * 2, done.stderr
 

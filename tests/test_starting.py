@@ -6,7 +6,7 @@ import sys
 import jax
 import numpy as np
 import pytest
-from helpers import PUBLISHED, REFERENCE, merged, run_config, tiny_values, write_wordpiece
+from helpers import PLAIN, PUBLISHED, REFERENCE, merged, run_config, tiny_values, write_wordpiece
 from safetensors.numpy import load_file, save_file
 
 import ssd_jax
@@ -20,6 +20,7 @@ WORD_TABLE = TENSORS["roberta.embeddings.word_embeddings.weight"]
 def one_step_from(name, *changes):
     """Its model section has another shape than the weights, which must win."""
     return tiny_values(
+        PLAIN,
         {
             "model": {"init_from": str(name), "layers": 1, "dropout": 0.1},
             "data": {"toy_documents": 20, "pack": True, "validation_fraction": 0.0},
@@ -58,7 +59,7 @@ def test_a_run_starts_from_another_run(finished_run, tmp_path):
     before = ssd_jax.load(finished_run)
     after = ssd_jax.fit(one_step_from(finished_run), tmp_path)
     assert after.encode("A shy fox") == before.encode("A shy fox")
-    assert_one_step_away(after.params["feedback_table"], before.params["feedback_table"])
+    assert_one_step_away(after.params["simplex_table"], before.params["simplex_table"])
 
 
 def test_what_the_weights_can_not_do_is_refused(roberta, finished_run, tmp_path):

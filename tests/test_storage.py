@@ -105,7 +105,10 @@ def test_each_format_version_still_opens(version, kind):
 @pytest.mark.parametrize("version", VERSIONS, ids=lambda path: path.name)
 def test_each_format_version_still_resumes(version, tmp_path):
     run = shutil.copytree(version / "run", tmp_path / "run")
-    ssd_jax.fit(json.loads((run / "run.json").read_text())["config"], run)
+    config = json.loads((run / "run.json").read_text())["config"]
+    config["train"]["shard_weights"] = False  # so that the versions share their programs
+    resumed = ssd_jax.fit(config, run)
+    assert version.name != "v1" or resumed.config.optimizer.muon_panel >= 2**15  # whole matrices
     expected = json.loads((version / "expected.json").read_text())["losses"]
     losses = [row["loss"] for row in read_rows(run / "metrics.jsonl")]
     np.testing.assert_allclose(losses, expected, atol=1e-4)

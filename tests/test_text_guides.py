@@ -30,7 +30,7 @@ def drafted_score(guide, encoder, prompt, text):
     """What the guide gives a block that is sure of `text`."""
     spec, tokenizer = spec_of(guide), tokenizer_of(encoder)
     context, block = tokenizer.encode([prompt, text])
-    params = spec.text_scorer.params_for(tokenizer, len(block))
+    params = spec.params_for(tokenizer, len(block), False)
     probs = jax.nn.one_hot(jnp.array(block), tokenizer.vocab_size)
     padded = jnp.array([tokenizer.start_id, *context, 7, 7])
     return jax.jit(spec.score)(Draft(probs, padded, 1 + len(context), 0, params, None))

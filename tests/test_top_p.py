@@ -4,9 +4,8 @@ import pytest
 from scipy import special, stats
 
 from ssd_jax.config.sections import SampleConfig
-from ssd_jax.guidance.projection import GumbelProjection, Projection
+from ssd_jax.guidance.projection import GumbelProjection
 from ssd_jax.nn.top_p import nucleus, sample_top_p
-from ssd_jax.utils import backend
 
 KEYS = jax.random.split(jax.random.key(0), 20_000)
 draw_many = jax.jit(jax.vmap(sample_top_p, (None, None, 0)))
@@ -64,19 +63,10 @@ def test_nan_does_not_hang_the_draw():
     assert draw_many(np.full(4, np.nan, np.float32), 0.5, KEYS).max() < 4
 
 
-@pytest.mark.parametrize(
-    "top_p, search", [(0.3, "bisection"), (0.7, "candidates"), (1.0, "candidates")]
-)
-def test_a_gpus_draws_follow_the_definition_and_equal_the_loops(top_p, search):
-    probs, settings = random_probs(0, 53, 0.8), SampleConfig(top_p=top_p)
-    with backend.planned("gpu", jax.devices()):
-        projection = Projection.create(settings)
-    found, by_loop = (
-        jax.jit(jax.vmap(each, (None, 0)))(np.log(probs), KEYS).tokens
-        for each in (projection, GumbelProjection.create(settings))
-    )
-    assert projection.search == search
-    np.testing.assert_array_equal(found, by_loop)
+@pytest.mark.parametrize("top_p", [0.3, 1.0])
+def test_draws_by_the_gumbel_max_trick_follow_the_definition(top_p):
+    probs, projection = random_probs(0, 53, 0.8), GumbelProjection.create(SampleConfig(top_p=top_p))
+    found = jax.jit(jax.vmap(projection, (None, 0)))(np.log(probs), KEYS).tokens
     inside, counts = sorted_nucleus(probs, top_p), np.bincount(found, minlength=53)
     np.testing.assert_array_equal(counts > 0, inside)
     expected = probs[inside].astype(np.float64)

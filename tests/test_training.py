@@ -24,7 +24,7 @@ def test_a_run_learns_and_reports(finished_run):
     assert losses[-1] < losses[0] - 0.3
     last = read_rows(finished_run / "metrics.jsonl")[-1]
     bands = [value for name, value in last.items() if name.startswith("held_out/loss_noise")]
-    assert len(bands) == 5 and min(bands) < last["held_out/loss_denoising"] < max(bands)
+    assert len(bands) == 5 and min(bands) < last["held_out/loss"] < max(bands)
     assert last["tokens_per_second"] > 0
     reloaded = ssd_jax.load(finished_run).generate(num_samples=2)
     assert last["samples"] == [sample.text for sample in reloaded]

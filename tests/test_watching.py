@@ -9,7 +9,7 @@ from helpers import ONE_LAYER, random_model, tiny_config
 import ssd_jax
 from ssd_jax import sample
 from ssd_jax.cli.watch import Screen
-from ssd_jax.sampling.watching import Frame
+from ssd_jax.protocols import Frame
 
 pytestmark = pytest.mark.usefixtures("shared_shapes")
 MARKUP = ["<script>", "[red]", "&amp;", "\x1b[2J", "$x$", "\uffff"]

@@ -3,8 +3,6 @@
 The checks are put in as modules are imported, so `test_shapes.py` runs this in a new process.
 """
 
-import functools
-
 import beartype
 import jax
 import jaxtyping
@@ -26,16 +24,22 @@ import helpers  # noqa: E402
 import ssd_jax  # noqa: E402
 from ssd_jax.data.dataset import batch_of_texts  # noqa: E402
 from ssd_jax.nn.rope import apply_rope  # noqa: E402
-from ssd_jax.sampling import batching  # noqa: E402
+from ssd_jax.protocols import Context  # noqa: E402
+from ssd_jax.sampling.loop import Limits, Rows, decode  # noqa: E402
+from ssd_jax.sampling.plan import make_plan  # noqa: E402
 from ssd_jax.training.step import Stepper  # noqa: E402
 
 
-def only_traced(loop, max_blocks):
-    def run(shared, rows):
-        shapes = jax.eval_shape(functools.partial(loop, max_blocks), *shared, rows)
-        return jax.tree.map(lambda x: np.full(x.shape, 3, x.dtype), shapes)
+def trace_sampling(model, **arguments):
+    codec, decoder, guidance, states, *_ = make_plan(model._model, **arguments).writer
 
-    return run
+    def trace(decoder, guidance, states):
+        ones = jax.numpy.ones((1, codec.longest_context), int)
+        context, one = Context(ones, ones[:, 0]), ones[0, 0]
+        start = Rows.after(context, decoder.block_size), decoder.begin(context), states
+        decode(decoder, guidance, Limits(one.astype("uint32"), one, ones[0], ones[0, :2]), start)
+
+    jax.eval_shape(trace, decoder, guidance, jax.tree.map(lambda x: x[:1], states))
 
 
 def trace_training(config, vocab_size, tokenizer):
@@ -49,12 +53,11 @@ def trace_training(config, vocab_size, tokenizer):
 
 
 def main():
-    batching._compiled = only_traced
     classifier, one_layer = ssd_jax.Classifier(helpers.REFERENCE / "classifier"), {"layers": 1}
-    steering = {"guides": [classifier.guide(0)], "require": "a", "num_samples": 2}
+    steering = {"guides": [classifier.guide(0, confidence=0.9)], "require": "a", "num_samples": 2}
     for family, arguments in [
-        ({}, steering | {"attempts": 1}),
-        ({}, steering | {"verify": True, "particles": 2}),
+        ({}, steering | {"particles": 2}),
+        ({}, steering | {"verify": True}),
         ({}, {"next_token": True}),
         (helpers.PUBLISHED, {"projection": "multi_hot"}),
         ({"diffusion": {"noise": "sparse"}}, {}),
@@ -63,12 +66,12 @@ def main():
         config = helpers.tiny_config(family, model=one_layer)
         model = helpers.random_model(config, helpers.tokenizer_of(classifier))
         trace_training(config, model.vocab_size, model.tokenizer)
-        assert model.generate(**arguments)
+        trace_sampling(model, **arguments)
 
     model = ssd_jax.load(helpers.TESTS / "stored/v1/diffusion-lm")
     trace_training(model._model.config, model.vocab_size, model.tokenizer)
     targets = ["pos=DET NOUN", "span=0 1 NP", "animal=fox", "The ___"]
-    assert model.generate(targets=targets)
+    trace_sampling(model, targets=targets)
     tokens, process = np.zeros((2, model.config.model.max_length), int), model.process
     jax.eval_shape(lambda: process.round(model.denoise(None, process.embed(tokens), [0.5, 1])))
 

@@ -27,15 +27,17 @@ from ssd_jax.config.sections import Config, check_config
 from ssd_jax.data.rows import Batch
 from ssd_jax.families.registry import network_template
 from ssd_jax.families.simplex.sampler import SimplexSampler
-from ssd_jax.guidance.gradient import LogitGuidance, first_states
-from ssd_jax.guidance.guide import DEFAULT_STRENGTH, spec_of
-from ssd_jax.guidance.scores import LabelGoal, TokenReader, Wrapping, score_block
+from ssd_jax.guidance.encoders.reader import LabelGoal, TokenReader, Wrapping, score_block
+from ssd_jax.guidance.gradient import BoundGuide, LogitGuidance, first_states
+from ssd_jax.guidance.guide import spec_of
+from ssd_jax.guidance.rules import Rule
+from ssd_jax.nn.padding import bucket, close_bucket
 from ssd_jax.nn.precision import with_matrices_as
 from ssd_jax.nn.text_models import SequenceClassifier
 from ssd_jax.nn.weights import Weights, weights_of, with_weights
-from ssd_jax.protocols import Context, Example, Guidance, Step
-from ssd_jax.sampling.batching import next_stage
-from ssd_jax.sampling.loop import sample_block
+from ssd_jax.protocols import Context, Example, Guidance
+from ssd_jax.sampling.decoders.diffusion import Diffusion
+from ssd_jax.sampling.loop import Limits, Rows, decode
 from ssd_jax.training.step import Stepper
 
 _UNTIL_EXIT = contextlib.ExitStack()
@@ -71,12 +73,12 @@ def _sampler(setting: Setting, published: bool) -> tuple[SimplexSampler, Context
     config = config_of(setting, setting.model, published)
     network = _random_network(network_template(config, setting.model.vocab), setting.dtype)
     sampler = SimplexSampler.create(network, config.sample)
-    capacity, _ = next_stage(sampler, WINDOW - BLOCK, CONTEXT, blocks=1)
+    capacity = bucket(CONTEXT) if sampler.caches_context else close_bucket(CONTEXT)  # as in a batch
     tokens = jax.random.randint(jax.random.key(0), (setting.batch, capacity), 0, network.vocab_size)
     return jax.device_put(sampler), Context(tokens, jnp.full(setting.batch, CONTEXT))
 
 
-def _guidance(setting: Setting) -> tuple[Guidance, Any]:
+def _guidance(setting: Setting, decoder: Diffusion) -> tuple[Guidance, Any]:
     """A classifier that reads the block alone at every step, and its state."""
     shape = setting.classifier
     config = config_of(setting, shape, roberta=True).model
@@ -87,23 +89,25 @@ def _guidance(setting: Setting) -> tuple[Guidance, Any]:
     goal = LabelGoal(jnp.int32(1), jnp.bool(False), independent=False)
     table = network.word_table[...]
     reader = TokenReader(network, table, Wrapping(table[:0], table[0], table[:0]), 0, goal)
-    spec = spec_of(ssd_jax.Guide(score_block, params=reader, strength=DEFAULT_STRENGTH))
-    guidance = LogitGuidance((spec.bind(setting.steps).replace(trims_context=False),))
-    return jax.device_put((guidance, first_states([spec], setting.batch)))
+    spec = spec_of(ssd_jax.Guide(score_block, params=reader, rule=Rule()))
+    guide = BoundGuide.for_logits(spec, None, decoder).replace(trims_context=False)
+    states = first_states([spec], setting.batch, (BLOCK, shape.vocab))
+    return jax.device_put((LogitGuidance((guide,)), states))
 
 
 def sampling(setting: Setting, published: bool = False, guided: bool = False) -> Job:
     shape, (sampler, context) = setting.model, _sampler(setting, published)
-    cache, ended = jax.jit(SimplexSampler.prefill)(sampler, context), jnp.zeros(setting.batch, bool)
-    keys = jax.random.split(jax.random.key(1), setting.batch)
-    first = Step(jnp.int32(0), keys, context, written=jnp.zeros(setting.batch, jnp.int32))
-    arguments = sampler, cache, first, ended, [_guidance(setting)] if guided else []
-    leaves, tree = jax.tree.flatten(arguments)  # once, as a call has too few steps to hide it
-    write = jax.jit(lambda leaves: sample_block(*jax.tree.unflatten(tree, leaves)))
+    decoder = Diffusion(sampler)
+    guidance, states = zip(_guidance(setting, decoder), strict=True) if guided else ((), ())
+    limits = Limits(np.uint32(1), BLOCK, np.array([-1]), np.array([0, setting.steps]))
+    start = Rows.after(context, BLOCK), jax.jit(Diffusion.begin)(decoder, context), states
+    # Flattened once, as a call has too few steps to hide that.
+    leaves, tree = jax.tree.flatten((decoder, guidance, limits, start))
+    write = jax.jit(lambda leaves: decode(*jax.tree.unflatten(tree, leaves))[0])
 
     def run() -> None:
-        block = jax.device_get(write(leaves))
-        if block.calls.min() < setting.steps or block.tokens.min() < 0:
+        rows = jax.device_get(write(leaves))
+        if rows.calls.min() < setting.steps or rows.tokens.min() < 0:
             raise RuntimeError("A step was skipped, or its logits were not finite.")
 
     passes, skipped = [(shape.body + shape.table, BLOCK)], 0

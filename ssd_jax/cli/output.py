@@ -5,10 +5,11 @@ import json
 import logging
 import os
 import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+import ssd_jax
 from ssd_jax.cli import common
 from ssd_jax.utils.errors import InputError, explained
 from ssd_jax.utils.files import job_record_of, json_line, replace_text, user_path
@@ -16,8 +17,6 @@ from ssd_jax.utils.locks import locked
 
 log = logging.getLogger(__name__)
 
-_FORMAT_VERSION = 3
-CLASSIFIERS = "set of classifier weights"  # version 1 didn't record this part of a job
 _START_AGAIN = "Give another name, or add --overwrite to start again."
 # A model's folder may hold samples and scores too, so only these count as inputs.
 _FILES_OF_A_MODEL = (
@@ -96,17 +95,12 @@ class Output(_Destination):
         common.prepare_output(path, overwrite or self._resumes, json_lines=True)
 
     @contextlib.contextmanager
-    def claimed(
-        self, job: dict[str, Any], fits: Callable[[int, dict[str, Any]], bool] = lambda *_: True
-    ) -> Iterator[int]:
-        """Locks the file and yields its row count. `job` holds all that determines the rows.
-
-        `fits(number, row)` tells if a row may be the job's, where a release kept no checksums.
-        """
+    def claimed(self, job: dict[str, Any]) -> Iterator[int]:
+        """Locks the file and yields its row count. `job` holds all that determines the rows."""
         self._job = json.loads(json.dumps(job))
         with locked(self._path):
             self._check_unchanged()
-            yield self._resume(fits) if self._resumes else 0
+            yield self._resume() if self._resumes else 0
             with self._path.open("ab") as file:
                 os.fsync(file.fileno())
             self._job_file.unlink()
@@ -117,7 +111,7 @@ class Output(_Destination):
             self._check_unchanged()
             self._path.unlink(missing_ok=True)
             self._checksums.write_bytes(b"")
-            self._record_job()
+            replace_text(self._job_file, json.dumps({"release": ssd_jax.__version__, **self._job}))
             self._size = 0
         line = json_line(row).encode()
         with self._path.open("ab") as file:
@@ -127,15 +121,12 @@ class Output(_Destination):
                 checksums.write(_checksum(line))
             self._size += file.write(line)
 
-    def _record_job(self) -> None:
-        replace_text(self._job_file, json.dumps({"format_version": _FORMAT_VERSION, **self._job}))
-
-    def _resume(self, fits: Callable[[int, dict[str, Any]], bool]) -> int:
+    def _resume(self) -> int:
         """Checks the job and its rows, drops any partial row, and returns the row count."""
-        has_checksums = self._check_job() >= 3
+        self._check_job()
         with explained(f"Can't check the rows of {self._path}", _START_AGAIN):
-            expected = self._checksums.read_bytes() if has_checksums else b""
-        found, count, size = bytearray(), 0, 0
+            expected = self._checksums.read_bytes()
+        count, size = 0, 0
         with self._path.open("rb") as file:
             for line in file:
                 # A kill can leave half a line, and a power cut zeros.
@@ -144,10 +135,8 @@ class Output(_Destination):
                 is_whole = start.endswith(b"\n")
                 if row is None:
                     is_ours = not is_whole and b'{"'.startswith(start[:2])
-                elif has_checksums:
-                    is_ours = own == expected[4 * count : 4 * count + 4]
                 else:
-                    is_ours = isinstance(row, dict) and fits(count, row)
+                    is_ours = own == expected[4 * count : 4 * count + 4]
                 if not is_ours:
                     raise InputError(
                         f"{self._path}, line {count + 1} is not what its unfinished job wrote, so "
@@ -155,37 +144,27 @@ class Output(_Destination):
                     )
                 if not is_whole:
                     break
-                found += own
                 count, size = count + 1, size + len(line)
         os.truncate(self._path, size)
-        if has_checksums:
-            os.truncate(self._checksums, len(found))
-        else:
-            self._checksums.write_bytes(found)
-            self._record_job()
+        os.truncate(self._checksums, 4 * count)
         self._size = size
         log.info(f"Resuming after the {count:,} rows in {self._path}.")
         return count
 
-    def _check_job(self) -> int:
-        """Refuses the record of another job, and returns the record's version."""
+    def _check_job(self) -> None:
+        """Refuses the record of another job, or of another release, whose rows would differ."""
         with explained(f"Can't read {self._job_file}", _START_AGAIN):
             before = dict(json.loads(self._job_file.read_bytes()))
-        if (version := before.get("format_version", 1)) > _FORMAT_VERSION:
-            raise InputError(f"{self._path} was begun by a later ssd_jax. Upgrade to finish it.")
-        if version == 1 and self._job.get(CLASSIFIERS):
-            log.warning(f"{self._path} is too old to tell if its classifiers have changed.")
-            before[CLASSIFIERS] = self._job[CLASSIFIERS]
-        if version == 1 and any(map(self._job.get, (CLASSIFIERS, "--require", "--template"))):
-            log.warning(
-                f"Steering has changed since {self._path} was begun, so its rows may differ."
+        if before.get("release") != ssd_jax.__version__:
+            raise InputError(
+                f"{self._path} was begun by another release of ssd_jax. Finish it with that "
+                f"release. {_START_AGAIN}"
             )
         if changed := [name for name in self._job if before.get(name) != self._job[name]]:
             raise InputError(
                 f"{self._path} is part of a job with another {' and '.join(changed)}. Run that "
                 "job's command to finish it, or give another name, or add --overwrite."
             )
-        return version
 
 
 def _checksum(line: bytes) -> bytes:

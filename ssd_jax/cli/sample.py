@@ -3,7 +3,7 @@
 import argparse
 import functools
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -94,7 +94,7 @@ def _parser() -> common.Parser:
 
 def _output(args: argparse.Namespace) -> Output:
     files = [args.prompts, args.edits, *(args.targets or ())]
-    files += [each.rpartition(":")[0] for each in args.reward or ()]
+    files += steering_flags.own_files(args)
     guides = (each.get("classifier") or each.get("embedder") for each in args.guides)
     check_not_an_input(args.output, files, [args.model, *guides])
     return Output(args.output, args.overwrite)
@@ -128,8 +128,6 @@ def main(argv: Sequence[str] | None = None) -> None:
     from ssd_jax import parallel  # after --help, since they import JAX
     from ssd_jax.api import model_of
     from ssd_jax.cli import sample_job
-    from ssd_jax.sampling.editing import check_edit
-    from ssd_jax.sampling.request import check_request
 
     with parallel.failing_together():
         output = _output(args) if args.output and prints else None
@@ -137,18 +135,17 @@ def main(argv: Sequence[str] | None = None) -> None:
     classifiers = steering_flags.latent_classifiers(args)
     model = model_of(ssd_jax.load(args.model, dtype=args.dtype))
     arguments = {name: getattr(args, name) for name in _ARGUMENTS}
-    arguments |= {"guides": guides, "rewards": rewards}
+    arguments |= {"guides": guides, "rewards": rewards, "search": steering_flags.search(args)}
     arguments |= {"classifiers": classifiers, "targets": targets}
-    check = functools.partial(check_edit, amount=args.amount) if is_edit else check_request
-    request_for: Callable[..., Any] = functools.partial(check, model, **arguments)
+    job_for: Any = functools.partial(sample_job.Job.of, model, args, **arguments)
 
     if args.interactive:
-        sample_job.converse(model, request_for, args.watch)
+        sample_job.converse(job_for, args.watch)
         return
-    request = request_for([record.text for record in records])
+    job = job_for([record.text for record in records])
     if args.output:
-        sample_job.write(output, args, model, request, records)
-    else:
-        for sample in sample_job.samples(model, request, args.watch):
-            if prints:
-                sample_job.show(sample)
+        sample_job.write(output, args, job, records)
+        return
+    for sample in sample_job.reported(job.samples(args.watch)):
+        if prints:
+            sample_job.show(sample)

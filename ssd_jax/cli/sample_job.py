@@ -2,27 +2,35 @@
 
 import argparse
 import contextlib
-import dataclasses
 import itertools
+import logging
 import sys
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 from ssd_jax import parallel
-from ssd_jax.cli.output import CLASSIFIERS, Output
+from ssd_jax.cli import steering_flags
+from ssd_jax.cli.output import Output
 from ssd_jax.cli.watch import Screen
 from ssd_jax.data.split import Fingerprint
 from ssd_jax.data.text_files import Record
-from ssd_jax.nn.weights import weights_of
-from ssd_jax.protocols import GenerationRequest, Model, Sample
-from ssd_jax.sampling import fingerprints
-from ssd_jax.sampling.editing import edits_of
-from ssd_jax.sampling.pipeline import as_row, assemble, samples_of
-from ssd_jax.storage.stored import checksum
+from ssd_jax.families.family import Model
+from ssd_jax.protocols import Sample
+from ssd_jax.sampling.editing import EditPlan, edits_of, plan_edit
+from ssd_jax.sampling.fingerprints import fingerprints, weights_fingerprint
+from ssd_jax.sampling.pipeline import as_row, samples_of
+from ssd_jax.sampling.plan import Plan, make_plan
 from ssd_jax.utils.errors import InputError
 from ssd_jax.utils.progress import progress_bar
 from ssd_jax.utils.text import printable
 
+log = logging.getLogger("ssd_jax")
+
+_DECODERS = {
+    "diffusion": "diffusion",
+    "verified": "verified (the next-token head's text, with drafts by diffusion)",
+    "next_token": "next_token (one token for each network call)",
+}
 # The model and the prompts count by their content, and the rest change no row.
 _NOT_OF_THE_JOB = (
     *("model", "prompt", "prompts", "edits", "targets", "format", "quoting", "prompt_column"),
@@ -31,33 +39,51 @@ _NOT_OF_THE_JOB = (
 )
 
 
-def samples(
-    model: Model, request: GenerationRequest, watch: bool, skip: int = 0
-) -> Iterator[Sample]:
-    """With `watch`, it takes one sample at a time, and draws each step in the terminal."""
-    if request.edit_amount is not None:
-        yield from edits_of(model, request, skip)
-        return
-    if not watch:
-        yield from samples_of(assemble(model, request), skip)
-        return
-    screen = Screen(model.tokenizer, lambda prompt: pipeline.codec.text_before(prompt))
-    pipeline = assemble(model, dataclasses.replace(request, batch_size=1), screen)
-    try:
-        for sample in samples_of(pipeline, skip):
+class Job(NamedTuple):
+    plan: Plan
+    amount: float | None = None  # set if the prompts are texts to edit
+
+    @classmethod
+    def of(cls, model: Model, args: argparse.Namespace, prompts: list[str], **given: Any) -> Self:
+        if args.edit or args.edits:
+            return cls(*plan_edit(model, prompts, args.amount, **given))
+        # Only one sample at a time can be watched.
+        return cls(make_plan(model, prompts, **given | ({"batch_size": 1} if args.watch else {})))
+
+    def samples(self, watch: bool, skip: int = 0) -> Iterator[Sample]:
+        """With `watch`, it draws each step in the terminal."""
+        if self.amount is not None:
+            yield from edits_of(EditPlan(self.plan, self.amount), skip)
+            return
+        screen = Screen(self.plan.model.tokenizer, self.plan.writer.codec.text_before)
+        try:
+            for sample in samples_of(self.plan, skip, screen if watch else None):
+                screen.clear()
+                yield sample
+        finally:
             screen.clear()
-            yield sample
-    finally:
-        screen.clear()
+
+
+def reported(samples: Iterator[Sample], announces: bool = True) -> Iterator[Sample]:
+    """Logs the decoder before the first sample, and the number that missed after the last."""
+    count = missed = 0
+    for count, sample in enumerate(samples, start=1):
+        if count == 1 and announces:
+            log.info(f"Decoder: {_DECODERS[sample.info['decoder']]}.")
+        missed += sample.info["passed"] is False
+        yield sample
+    if missed:
+        log.warning(f"{missed:,} of {count:,} samples missed a label, a check or a reward.")
 
 
 def show(sample: Sample) -> None:
     print(printable(sample.whole), flush=True)
 
 
-def converse(model: Model, request_for: Callable[..., GenerationRequest], watch: bool) -> None:
+def converse(job_for: Callable[..., Job], watch: bool) -> None:
     """Continues each line of standard input. A bad prompt doesn't end the conversation."""
-    seed = assemble(model, request_for([])).request.seed  # checks the flags before any typing
+    plan = job_for([]).plan  # checks the flags before any typing
+    log.info(f"Decoder: {_DECODERS[plan.writer.decoder.name]}.")
     if is_typed := sys.stdin.isatty():
         print("Type a prompt, or nothing for none. Ctrl-D ends.", file=sys.stderr)
     for turn in itertools.count():
@@ -65,56 +91,38 @@ def converse(model: Model, request_for: Callable[..., GenerationRequest], watch:
         if not (line := sys.stdin.readline()):
             return
         try:  # the seed changes, so that a repeated prompt gives new text
-            request = request_for([line.rstrip("\r\n")], seed=(seed + turn) % 2**32)
-            for sample in samples(model, request, watch):
+            job = job_for([line.rstrip("\r\n")], seed=(plan.request.seed + turn) % 2**32)
+            for sample in reported(job.samples(watch), announces=False):
                 show(sample)
         except InputError as error:
             print(f"error: {printable(str(error))}", file=sys.stderr)
 
 
-def write(
-    output: Output | None,
-    args: argparse.Namespace,
-    model: Model,
-    request: GenerationRequest,
-    records: list[Record],
-) -> None:
+def write(output: Output | None, args: argparse.Namespace, job: Job, records: list[Record]) -> None:
     """Writes the rows that the file lacks. `output` is None in all the processes but one."""
-    total = len(records) * args.num_samples
-
-    def fits(number: int, row: dict[str, Any]) -> bool:
-        given = row.get("prompt" if request.edit_amount is None else "original")
-        is_sample = "network_calls" in row and number < total
-        return is_sample and given == records[number // args.num_samples].text
-
     with contextlib.ExitStack() as held:
         with parallel.failing_together():
-            claim = output and output.claimed(_job(args, model, request, records), fits)
-            done = held.enter_context(claim) if claim else 0
+            done = held.enter_context(output.claimed(_record(args, job, records))) if output else 0
         done = parallel.from_each_process(done)[0]
         bar = held.enter_context(progress_bar(bool(output) and not args.watch))
-        task = bar.add_task("", total=total, completed=done)
-        for number, sample in enumerate(samples(model, request, args.watch, done), start=done):
+        task = bar.add_task("", total=len(records) * args.num_samples, completed=done)
+        for number, sample in enumerate(reported(job.samples(args.watch, done)), start=done):
             if output:
                 record = records[number // args.num_samples]
-                original = {} if request.edit_amount is None else {"original": record.text}
+                original = {} if job.amount is None else {"original": record.text}
                 output.write(_row(as_row(sample) | original, record.other_fields))
             bar.advance(task)
 
 
-def _job(
-    args: argparse.Namespace, model: Model, request: GenerationRequest, records: list[Record]
-) -> dict[str, Any]:
-    """All that decides the rows. The keys, and the flags' `dest` names, are stored in files."""
+def _record(args: argparse.Namespace, job: Job, records: list[Record]) -> dict[str, Any]:
+    """All that decides the rows."""
     return {
-        "model": [checksum(weights_of(model.network)), fingerprints.own_settings(model)],
+        "model": weights_fingerprint(job.plan),
         "list of prompts": str(Fingerprint(repr((x.text, x.other_fields)) for x in records)),
         **{f"--{name}": x for name, x in vars(args).items() if name not in _NOT_OF_THE_JOB},
-        **(fingerprints.targets(request) if args.targets else {}),
-        CLASSIFIERS: fingerprints.classifiers(request) or None,
-        "set of rewards": fingerprints.rewards(request) or None,
-        "amount of editing": request.edit_amount,
-        "version of your own code": fingerprints.own_code(model, request) or None,
+        **fingerprints(job.plan),
+        "amount of editing": job.amount,
+        "file of a rule or a search": steering_flags.file_checksums(args),
     }
 
 

@@ -119,7 +119,9 @@ def guided(name: str) -> str:
     counts = []
     for weight in 0.0, 30.0:
         guide = ssd_jax.Guide(_wants_token, params=token, weight=weight)
-        samples = model.generate(guides=[guide], num_samples=_SAMPLES, max_new_tokens=16, steps=16)
+        samples = model.generate(
+            guides=[guide], num_samples=_SAMPLES, max_new_tokens=16, verify=False
+        )
         counts.append(sum(token in each.tokens for each in samples))
     found = "{1} of {2} guided samples have the word, and {0} unguided".format(*counts, _SAMPLES)
     return _verdict(counts[1] >= counts[0] + _SAMPLES // 2, found)

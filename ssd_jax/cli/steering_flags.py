@@ -13,7 +13,7 @@ from ssd_jax.utils.files import user_path
 
 _MODELS = {"classifier", "embedder"}  # each of these flags begins a guide
 _AIMS = {"classifier": ("label", "avoid_label"), "embedder": ("close_to", "far_from")}
-_OF_GRADIENTS = {"strength", "weight", "during", "every", "context"}
+_OF_GRADIENTS = {"strength", "weight", "during", "every", "context", "rule"}
 
 
 class _ToGuide(argparse.Action):
@@ -64,13 +64,13 @@ def add_to(parser: argparse.ArgumentParser) -> None:
         "--guidance_strength",
         dest="strength",
         type=float,
-        help="in place of the automatic rule, move logits by up to so many nats; 0 only ranks",
+        help="the most, in nats, that a step moves a logit (default: 8); 0 only ranks",
     )
     add(
         "--guidance_weight",
         dest="weight",
         type=float,
-        help="the SSD-LM paper's λ, the gradient's factor, in place of --guidance_strength",
+        help="use the SSD-LM paper's rule, with this as λ, the gradient's factor",
     )
     add(
         "--guidance_during",
@@ -78,9 +78,11 @@ def add_to(parser: argparse.ArgumentParser) -> None:
         type=float,
         nargs=2,
         metavar=("START", "STOP"),
-        help="the fraction of each block's steps to guide, each with a new gradient",
+        help="the fraction of each block's steps to guide (default: 0 1)",
     )
     add("--guidance_every", dest="every", type=int, help="guide only every Nth of those steps")
+    add("--guidance_rule", dest="rule", metavar="FILE.py:NAME", help="a rule of your own")
+    add("--confidence", type=float, help="the probability at which the label counts as met")
     add(
         "--guidance_block_only",
         dest="context",
@@ -99,7 +101,8 @@ def add_to(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("rewards, checks and ranking").add_argument
     add_reward_flag(add)
     add("--particles", type=int, help="candidates that the rewards resample (default: 16 with one)")
-    add("--resample_every", type=int, metavar="TOKENS", help="in whole blocks (default: 1)")
+    add("--resample_every", type=int, metavar="TOKENS", help="(default: 1)")
+    add("--search", metavar="FILE.py:NAME", help="a search of your own")
     add(
         "--attempts",
         type=int,
@@ -134,8 +137,10 @@ def latent_classifiers(args: argparse.Namespace) -> list["ssd_jax.LatentClassifi
 def _check(options: dict[str, Any]) -> None:
     given = options.keys()
     if "embedder" in given:
-        if given & {*_AIMS["classifier"], "before", "after", "context"}:
-            raise InputError("A label, a pair and --guidance_block_only are for a --classifier.")
+        if given & {*_AIMS["classifier"], "before", "after", "context", "confidence"}:
+            raise InputError(
+                "A label, a pair, --confidence and --guidance_block_only are for a --classifier."
+            )
         if len(given & set(_AIMS["embedder"])) != 1:
             raise InputError("Give an embedder --close_to or --far_from. For both, repeat it.")
     elif given & set(_AIMS["embedder"]):
@@ -164,21 +169,58 @@ def guides_and_rewards(args: argparse.Namespace) -> tuple[list["ssd_jax.Guide"],
         aim = options.pop(away if is_away else toward, None)
         if aim is None and len(model.labels) > 1:
             raise InputError(f"{key[1]} needs a --label: one of {', '.join(model.labels)}.")
+        if "rule" in options:
+            options["rule"] = _instance("--guidance_rule", options["rule"])
         chosen = rewards if options.pop("as_reward", False) else guides
         chosen.append(model.guide(aim, away=is_away, **options))
     return guides, rewards
 
 
 def reward_functions(names: list[str] | None) -> list[Any]:
-    """Runs each file once, and finds the functions that `--reward` names."""
-    from ssd_jax.guidance.rewards import KnownReward  # after --help, since it imports JAX
+    from ssd_jax.guidance.text_score import TextScore  # after --help, since it imports NumPy
 
-    functions, run = [], functools.cache(import_file)
-    for file, _, name in (each.rpartition(":") for each in names or []):
-        if not file or not name.isidentifier():
-            raise InputError("--reward takes a file and a function in it, as in mine.py:score.")
-        if not callable(run(file).get(name)):
-            raise InputError(f"{file} has no function {name}.")
-        checksum = functools.partial(zlib.crc32, user_path(file).read_bytes())
-        functions.append(KnownReward(name, run(file)[name], checksum))
-    return functions
+    found = []
+    for name in names or []:
+        if not callable(function := _from_file("--reward", name)):
+            raise InputError(f"{name} is not a function.")
+        file, _, own_name = name.rpartition(":")
+        found.append(TextScore(own_name, function, functools.partial(_checksum, file)))
+    return found
+
+
+def search(args: argparse.Namespace) -> Any:
+    return args.search and _instance("--search", args.search)
+
+
+def own_files(args: argparse.Namespace) -> list[str]:
+    names = *(args.reward or ()), args.search, *(each.get("rule") for each in args.guides)
+    return [name.rpartition(":")[0] for name in names if name]
+
+
+def file_checksums(args: argparse.Namespace) -> list[int]:
+    return list(map(_checksum, own_files(args)))
+
+
+def _checksum(file: str) -> int:
+    return zlib.crc32(user_path(file).read_bytes())
+
+
+@functools.lru_cache(maxsize=16)
+def _run_once(file: str, checksum: int | None) -> dict[str, Any]:
+    return import_file(file)
+
+
+def _from_file(flag: str, given: str) -> Any:
+    file, _, name = given.rpartition(":")
+    if not file or not name.isidentifier():
+        raise InputError(f"{flag} takes a file and a name in it, as in mine.py:score.")
+    names = _run_once(file, _checksum(file) if user_path(file).is_file() else None)
+    if name not in names:
+        raise InputError(f"{file} has no {name}.")
+    return names[name]
+
+
+def _instance(flag: str, given: str) -> Any:
+    """An object from a user's file, or an instance of a class there, at its defaults."""
+    found = _from_file(flag, given)
+    return found() if isinstance(found, type) else found

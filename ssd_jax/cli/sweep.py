@@ -100,7 +100,7 @@ def _points(
     targets: list[Target] | None,
 ) -> list["Point"]:
     from ssd_jax.api import model_of
-    from ssd_jax.evaluation.sweeps import Point, grid
+    from ssd_jax.evaluation.sweeps import Point, grid, with_one_decoder
 
     models = {name: model_of(ssd_jax.load(name, dtype=args.dtype)) for name in axes["model"]}
     during = {"during": args.guidance_during} if args.guidance_during else {}
@@ -126,7 +126,7 @@ def _points(
         points[point.name] = point
     if never_used:
         log.warning(f"These settings apply to none of the models: {', '.join(sorted(never_used))}.")
-    return list(points.values())
+    return with_one_decoder(list(points.values()), axes)
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -148,7 +148,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     prompts = _prompts(args, targets)
 
     from ssd_jax.evaluation.sweeps import run_sweep  # after --help, since they import JAX
-    from ssd_jax.guidance.classifier import check_can_judge, weights_checksum
+    from ssd_jax.guidance.encoders.classifier import check_can_judge, weights_checksum
 
     dtype = args.dtype or "float32"
     guiding = judging = (
@@ -164,7 +164,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     about = {
         k: str(x) if isinstance(x, Path) else x for k, x in vars(args).items() if k != "output"
     }
-    about["seed"] = args.seed if len(args.seed) > 1 else args.seed[0]  # as sweep.json keeps one
+    about["the release of ssd_jax"] = ssd_jax.__version__
     if guiding:
         about["the classifier's weights"] = weights_checksum(guiding)
     print(run_sweep(args.output, about, points, prompts, evaluator))

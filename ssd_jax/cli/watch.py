@@ -8,8 +8,7 @@ from rich.live import Live
 from rich.text import Text
 
 from ssd_jax.data.tokenizer import Tokenizer
-from ssd_jax.protocols import Continuation
-from ssd_jax.sampling.watching import Frame
+from ssd_jax.protocols import Continuation, Frame
 from ssd_jax.utils.text import printable
 
 _SECONDS_A_FRAME = 0.04  # a small model would otherwise be done before the eye could follow
@@ -26,12 +25,15 @@ class Screen:
         )
         self._last: Frame | None = None
         self._written: list[int] = []
-        self._drawn_at = 0.0
+        self._sample, self._drawn_at = 0, 0.0
 
     def begin(self, continuations: Sequence[Continuation]) -> None:
+        self._sample = continuations[0].sample  # of particles, only the first is drawn
         self._last, self._written = None, list(continuations[0].tokens)
 
     def __call__(self, frame: Frame) -> None:
+        if frame.sample != self._sample:
+            return
         last, self._last = self._last, frame
         if last and last.block != frame.block:
             self._written += last.tokens

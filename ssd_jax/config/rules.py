@@ -11,12 +11,12 @@ from typing import Any, TypeVar
 from ssd_jax.utils.errors import InputError
 
 Section = TypeVar("Section")
-Rule = tuple[Callable[[Any], bool], str]  # a test of a value, and the words for what passes it
+Allowed = tuple[Callable[[Any], bool], str]  # a test of a value, and the words for what passes it
 
-ANY: Rule = (lambda value: True, "")
-POSITIVE: Rule = (lambda value: value > 0, "above 0")
-NOT_NEGATIVE: Rule = (lambda value: value >= 0, "0 or more")
-BELOW_ONE: Rule = (lambda value: 0 <= value < 1, "at least 0 and below 1")
+ANY: Allowed = (lambda value: True, "")
+POSITIVE: Allowed = (lambda value: value > 0, "above 0")
+NOT_NEGATIVE: Allowed = (lambda value: value >= 0, "0 or more")
+BELOW_ONE: Allowed = (lambda value: 0 <= value < 1, "at least 0 and below 1")
 
 _KINDS: dict[Any, tuple[type, str]] = {
     bool: (bool, "true or false"),
@@ -26,20 +26,20 @@ _KINDS: dict[Any, tuple[type, str]] = {
 }
 
 
-def between(low: int, high: int) -> Rule:
+def between(low: int, high: int) -> Allowed:
     return lambda value: low <= value <= high, f"from {low:,} to {high:,}"
 
 
-def one_of(*choices: str) -> Rule:
+def one_of(*choices: str) -> Allowed:
     return lambda value: value in choices, "one of " + ", ".join(choices)
 
 
-def setting(default: Any, rule: Rule, meaning: str) -> Any:
+def setting(default: Any, rule: Allowed, meaning: str) -> Any:
     """A dataclass field with the rule for its values, and the text that --help shows for it."""
     return dataclasses.field(default=default, metadata={"rule": rule, "meaning": meaning})
 
 
-def check_value(name: str, value: Any, kind: Any, rule: Rule = ANY) -> Any:
+def check_value(name: str, value: Any, kind: Any, rule: Allowed = ANY) -> Any:
     """Returns `value` as a plain bool, int, float or str, or raises an error that names it."""
     accepted, description = _KINDS[kind]
     if (
@@ -101,15 +101,15 @@ def updated(section: Section, values: Mapping[str, Any], prefix: str = "") -> Se
     return dataclasses.replace(section, **changes)  # type: ignore[type-var]
 
 
+def check_fields(holder: Any) -> None:
+    """Checks each field of a dataclass that `setting` declares."""
+    for field in dataclasses.fields(holder):
+        if rule := field.metadata.get("rule"):
+            name = f"{type(holder).__name__}'s {field.name}"
+            check_value(name, getattr(holder, field.name), field.type, rule)
+
+
 def changed_fields(section: Any) -> dict[str, Any]:
     """The fields of a section that differ from their defaults."""
     values = ((field, getattr(section, field.name)) for field in dataclasses.fields(section))
     return {field.name: value for field, value in values if value != field.default}
-
-
-def stored_spelling(name: str, section: Any, fields: str) -> str:
-    """Spells `fields` of a section as name(field=value, ...), for a fingerprint that is stored.
-
-    A dataclass's own repr would change with its name and its fields, and orphan users' files.
-    """
-    return f"{name}({', '.join(f'{each}={getattr(section, each)!r}' for each in fields.split())})"

@@ -389,6 +389,7 @@ class Config:
 
 
 SECTIONS = tuple(each.name for each in dataclasses.fields(Config) if each.name != "custom")
+OF_DIFFUSION = "steps", "block_size", "placement", "noise", "early_exit", "transition"
 SAMPLE_SETTINGS = {field.name: field for field in dataclasses.fields(SampleConfig)}
 
 

@@ -13,7 +13,7 @@ from pathlib import Path
 import filelock
 import numpy as np
 
-from ssd_jax.config.rules import stored_spelling, updated
+from ssd_jax.config.rules import updated
 from ssd_jax.config.sections import Config, TokenizerConfig
 from ssd_jax.data import split
 from ssd_jax.data.cache import LOCK, SUBFOLDERS, Contents, DamagedCache, TokenCache, record_checksum
@@ -98,8 +98,9 @@ def _folder(config: Config) -> Path:
         return local_path(config.data.cache, "data.cache")
     address, fraction = Corpus(config.data).address, config.data.held_out_fraction
     fields = "kind name vocab_size tidy_spaces" + " min_count" * (config.tokenizer.min_count != 1)
-    tokenizer = stored_spelling("TokenizerConfig", config.tokenizer, fields)
-    key = f"[{address!a}, {fraction}, {tokenizer}, {config.model.init_from!a}]"
+    tokenizer = ", ".join(f"{x}={getattr(config.tokenizer, x)!r}" for x in fields.split())
+    # Every release looks for a cache under this spelling.
+    key = f"[{address!a}, {fraction}, TokenizerConfig({tokenizer}), {config.model.init_from!a}]"
     return (
         cache_folder()
         / "tokens"

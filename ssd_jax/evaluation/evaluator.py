@@ -19,7 +19,7 @@ from ssd_jax.evaluation.entries import MAX_ENTRIES, Attempt, Entry, as_gold, att
 from ssd_jax.evaluation.judge import Judge, Verdict
 from ssd_jax.evaluation.markers import Markers
 from ssd_jax.evaluation.references import NotComputed
-from ssd_jax.guidance.classifier import Classifier, has_labels
+from ssd_jax.guidance.encoders.classifier import Classifier, has_labels
 from ssd_jax.protocols import Sample
 from ssd_jax.sampling.pipeline import as_row
 from ssd_jax.utils.errors import InputError

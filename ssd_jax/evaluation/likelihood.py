@@ -16,9 +16,10 @@ from ssd_jax.data.pairs import prompt_context
 from ssd_jax.data.tokenizer import Tokenizer
 from ssd_jax.evaluation.bootstrap import estimate, ratio
 from ssd_jax.evaluation.markers import Markers
+from ssd_jax.families.family import Model
 from ssd_jax.families.token_losses import encode_after_prompts, score_rows
 from ssd_jax.nn.precision import in_full_precision
-from ssd_jax.protocols import Example, LikelihoodBound, Model
+from ssd_jax.protocols import Example, LikelihoodBound
 from ssd_jax.utils.errors import InputError
 from ssd_jax.utils.progress import progress_bar
 

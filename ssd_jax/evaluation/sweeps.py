@@ -7,21 +7,22 @@ import json
 import logging
 import math
 import statistics
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from ssd_jax.config.sections import OF_DIFFUSION
 from ssd_jax.data.split import Fingerprint
 from ssd_jax.evaluation import plots, report
 from ssd_jax.evaluation.entries import Entry, attempt_of
 from ssd_jax.evaluation.evaluator import Evaluator, score_entries
 from ssd_jax.evaluation.likelihood import has_head
+from ssd_jax.families.family import Model
 from ssd_jax.nn.weights import weights_of
-from ssd_jax.protocols import GenerationRequest, Model, Sample
-from ssd_jax.sampling.checks import next_token_head
-from ssd_jax.sampling.fingerprints import classifiers, own_code, own_settings, rewards, targets
-from ssd_jax.sampling.pipeline import as_row, assemble, samples_of
-from ssd_jax.sampling.request import check_request
+from ssd_jax.protocols import Sample
+from ssd_jax.sampling.fingerprints import fingerprints
+from ssd_jax.sampling.pipeline import as_row, samples_of
+from ssd_jax.sampling.plan import Plan, make_plan
 from ssd_jax.storage.stored import checksum
 from ssd_jax.utils.errors import InputError, explained
 from ssd_jax.utils.files import json_line, replace_text
@@ -51,6 +52,14 @@ def grid(axes: Mapping[str, Sequence[Any]]) -> Iterator[dict[str, Any]]:
     return (dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values()))
 
 
+def with_one_decoder(points: Sequence[Point], axes: Collection[str]) -> list[Point]:
+    """A sweep over diffusion's settings uses diffusion at every point, the model's own included."""
+    if not set(axes) & {*OF_DIFFUSION, "guidance_every"} or set(axes) & {"verify", "next_token"}:
+        return list(points)
+    off = {"verify": False, "next_token": False}
+    return [x._replace(arguments=x.arguments | off) if has_head(x.model) else x for x in points]
+
+
 def run_sweep(
     folder: Path,
     about: Mapping[str, Any],
@@ -65,21 +74,21 @@ def run_sweep(
     """
     texts = [prompt.prompt for prompt in prompts]
     # Every point is checked before any is sampled.
-    requests = [
-        assemble(x.model, check_request(x.model, texts, **x.arguments)).request for x in points
-    ]
+    identities = [fingerprints(make_plan(x.model, texts, **x.arguments)) for x in points]
     if folder.exists() and not folder.is_dir():
         raise InputError(f"{folder} exists already. Give a new or empty folder.")
     folder.mkdir(parents=True, exist_ok=True)
     with locked(folder / _RECORD):
-        record = _claim(folder, {**about, **_fingerprints(points, requests, prompts)})
+        others = {_OTHER_INPUTS: str(Fingerprint(map(json.dumps, identities)))}
+        record = _claim(folder, {**about, **_fingerprints(points, prompts), **others})
         columns: dict[str, Any] = {}
-        for number, (point, request) in enumerate(zip(points, requests, strict=True), start=1):
+        for number, point in enumerate(points, start=1):
+            plan = make_plan(point.model, texts, **point.arguments)
             log.info("Point %d of %d: %s", number, len(points), point.name)
             path = folder / "points" / f"{number}.jsonl"
-            asked = [prompt for prompt in prompts for _ in range(request.num_samples)]
+            asked = [prompt for prompt in prompts for _ in range(plan.request.num_samples)]
             if not path.exists():
-                text = _as_lines(asked, *_timed_samples(point.model, request))
+                text = _as_lines(asked, *_timed_samples(plan))
                 record[_CHECKSUMS][path.name] = _checksum(text.encode())
                 _write_record(folder, record)
                 replace_text(path, text)
@@ -87,18 +96,12 @@ def run_sweep(
             column, human = score_entries(evaluator, entries)
             column["scores"]["seconds"] = {"value": seconds}
             columns |= {"human": human} if human else {}
-            ran = {"decoder": _decoder(point.model, request), "attempts": request.attempts}
+            ran = {
+                "decoder": plan.writer.decoder.name,
+                "attempts": max((x.attempts for x in plan.stages), default=1),
+            }
             columns[point.name] = ran | column | {"settings": point.varied}
         return _report(folder, about, columns)
-
-
-def _decoder(model: Model, request: GenerationRequest) -> str:
-    settings = request.settings
-    if has_head(model) and (settings.verify or settings.next_token):
-        return "verified" if settings.verify else "next_token"
-    has_no_steps = "steps" in model.family.unused_settings(settings)
-    predicts_tokens = has_no_steps and next_token_head(model) is not None
-    return "next_token" if predicts_tokens else "diffusion"
 
 
 def _report(folder: Path, about: Mapping[str, Any], columns: Mapping[str, report.Column]) -> str:
@@ -137,22 +140,12 @@ def _means_over_seeds(columns: Mapping[str, report.Column]) -> dict[str, report.
     return {name: summary(group) for name, group in groups.items()}
 
 
-def _fingerprints(
-    points: Sequence[Point], requests: Sequence[GenerationRequest], prompts: Sequence[Entry]
-) -> dict[str, Any]:
-    """Checksums of the prompts, weights and targets, for a resumed sweep to compare."""
-    rows = [[x.text, x.prompt, x.gold, x.label, None, None] for x in prompts]
+def _fingerprints(points: Sequence[Point], prompts: Sequence[Entry]) -> dict[str, Any]:
+    """Checksums of the prompts and the weights, for a resumed sweep to compare."""
+    rows = [[x.text, x.prompt, x.gold, x.label] for x in prompts]
     models = dict.fromkeys(point.model for point in points)
     inputs = [{"prompts": json.dumps(rows).encode()}, *(weights_of(x.network) for x in models)]
-    others = (
-        [own_settings(x.model), own_code(x.model, request), classifiers(request), targets(request)]
-        + rewards(request)
-        for x, request in zip(points, requests, strict=True)
-    )
-    return {
-        "the prompts or weights": list(map(checksum, inputs)),
-        _OTHER_INPUTS: str(Fingerprint(map(json.dumps, others))),
-    }
+    return {"the prompts or weights": list(map(checksum, inputs))}
 
 
 def _claim(folder: Path, about: Mapping[str, Any]) -> dict[str, Any]:
@@ -162,20 +155,13 @@ def _claim(folder: Path, about: Mapping[str, Any]) -> dict[str, Any]:
     if record.exists():
         with explained(f"{record} is damaged", "Give another folder."):
             before = dict(json.loads(record.read_text(encoding="utf-8")))
-        if _OTHER_INPUTS not in before and before.get("classifier"):
-            log.warning(f"Steering has changed since {folder} was begun, so its points may differ.")
-        before.setdefault(_OTHER_INPUTS, now[_OTHER_INPUTS])  # which release 0.1 didn't record
         if changed := [name for name in now if before.get(name) != now[name]]:
             raise InputError(
                 f"{folder} holds a sweep that differs in {', '.join(changed)}. Give another folder."
             )
     elif set(folder.iterdir()) - {lock_file_of(record)}:
         raise InputError(f"{folder} exists already. Give a new or empty folder.")
-    if _CHECKSUMS not in before:  # which releases up to 0.2 didn't record
-        before[_CHECKSUMS] = {
-            x.name: _checksum(x.read_bytes()) for x in folder.glob("points/*.jsonl")
-        }
-    now[_CHECKSUMS] = before[_CHECKSUMS]
+    now[_CHECKSUMS] = before.get(_CHECKSUMS, {})
     _write_record(folder, now)
     (folder / "points").mkdir(exist_ok=True)
     return now
@@ -189,18 +175,17 @@ def _checksum(content: bytes) -> str:
     return hashlib.sha256(content.replace(b"\r\n", b"\n")).hexdigest()  # as Git or Windows has it
 
 
-def _timed_samples(model: Model, request: GenerationRequest) -> tuple[list[Sample], float]:
+def _timed_samples(plan: Plan) -> tuple[list[Sample], float]:
     """Returns the samples and the mean seconds for each, timed after a warm-up batch."""
-    pipeline = assemble(model, request)
-    in_a_batch = math.ceil(request.batch_size / request.best_of / request.particles)
+    request, in_a_batch = plan.request, math.ceil(plan.writer.batch_size / plan.candidates)
     first_batch = dataclasses.replace(
         request,
         prompts=request.prompts[: math.ceil(in_a_batch / request.num_samples)],
         num_samples=min(request.num_samples, in_a_batch),
     )
-    list(samples_of(pipeline._replace(request=first_batch)))
+    list(samples_of(plan._replace(request=first_batch)))
     with clock_without_compiling() as clock:  # later batches may be of other lengths
-        began, samples = clock(), list(samples_of(pipeline))
+        began, samples = clock(), list(samples_of(plan))
         return samples, (clock() - began) / len(samples)
 
 

@@ -2,50 +2,33 @@
 
 import functools
 import logging
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection
 from typing import Any, ClassVar
 
 import numpy as np
 from flax import struct
 
-from ssd_jax.config.sections import SAMPLE_SETTINGS, Config, SampleConfig
+from ssd_jax.config.sections import Config
 from ssd_jax.data.dataset import read_text_data
 from ssd_jax.data.tokenizer import Tokenizer
 from ssd_jax.families import pretrained
+from ssd_jax.families.family import Family, Model, Request, TrainingStart
 from ssd_jax.families.text_codec import ResponseCodec, TextCodec
-from ssd_jax.guidance.gradient import LogitGuidance, first_states
-from ssd_jax.guidance.guide import GuideSpec
-from ssd_jax.guidance.lexical import build_constraint
-from ssd_jax.guidance.spacing import OwedSpace
+from ssd_jax.guidance.gradient import BoundGuide, LogitGuidance, first_states
+from ssd_jax.guidance.lexical.constraints import build_constraint
+from ssd_jax.guidance.lexical.spacing import NewWord
 from ssd_jax.nn.weights import Weights
-from ssd_jax.protocols import (
-    AnySampler,
-    Codec,
-    Context,
-    ContextCache,
-    DraftingSampler,
-    EarlyExit,
-    Family,
-    GenerationRequest,
-    Guidance,
-    LikelihoodBound,
-    Model,
-    NextTokenModel,
-    Process,
-    TrainingStart,
-)
+from ssd_jax.protocols import Blocks, Codec, Context, ContextCache, EarlyExit, Guidance
 from ssd_jax.storage.architectures import Task
-from ssd_jax.storage.card import CardText
-from ssd_jax.storage.export import Export
 from ssd_jax.storage.stored import StoredModel
 from ssd_jax.utils.errors import InputError
 
 log = logging.getLogger(__name__)
 
 
-def warn_of_idle(request: GenerationRequest, names: Collection[str], reason: str) -> None:
-    """Names the settings that the caller chose, but that the rest of the request leaves idle."""
-    if idle := sorted(request.chosen & set(names)):
+def warn_of_idle(request: Request, names: Collection[str], reason: str) -> None:
+    """Names the settings that the caller changed, but that the rest of the request leaves idle."""
+    if idle := sorted(request.changed & set(names)):
         log.warning(f"These settings don't apply {reason}: {', '.join(idle)}.")
 
 
@@ -67,33 +50,9 @@ class BaseSampler(struct.PyTreeNode):
 class BaseFamily(Family):
     """A family that trains on a corpus of text, and can start from a model of its own kind."""
 
-    name = ""
-    sections: tuple[str, ...] = ()
-    custom_settings: Mapping[str, Any] = {}
-    unused_fields: tuple[str, ...] = ("train.loss",)  # which only the built-in objectives apply
-    writes_text = True
-    continues_text = False
-    sample_settings: ClassVar[tuple[str, ...]] = ()  # the fields of `config.sample` that it reads
     pretrained_tasks: ClassVar[tuple[Task, ...]] = ()  # what it starts from in transformers' layout
     other_bases: ClassVar[tuple[str, ...]] = ()  # the other families that it can start from
     cuts_documents: ClassVar[bool] = False  # if not, a long document goes on in the next row
-
-    def check_config(self, config: Config) -> None:
-        pass
-
-    def is_trained(self, config: Config, name: str) -> bool:
-        return not config.model.adapter_rank or "adapter" in name
-
-    def unused_settings(self, settings: SampleConfig) -> set[str]:
-        return SAMPLE_SETTINGS.keys() - set(self.sample_settings)
-
-    def resolve_settings(
-        self, settings: SampleConfig, chosen: Collection[str], guides: Sequence[GuideSpec]
-    ) -> SampleConfig:
-        return settings
-
-    def check_settings(self, config: Config, settings: SampleConfig) -> None:
-        pass
 
     def outline(self, config: Config) -> tuple[Config, Tokenizer | None]:
         return pretrained.outline(config, self.pretrained_tasks)
@@ -127,25 +86,6 @@ class BaseFamily(Family):
         """Fits a pretrained model's weights to this config, or says which field is in the way."""
         return weights
 
-    def diagnose(self, model: Callable[[], Model], samples: Sequence[str]) -> Iterable[str]:
-        return ()
-
-    def process(self, model: Model) -> Process | None:
-        return None
-
-    def next_token_model(self, model: Model) -> NextTokenModel:
-        raise InputError(f"A model of the family {self.name} gives no next-token probabilities.")
-
-    def likelihood_bound(self, model: Model) -> LikelihoodBound | None:
-        return None
-
-    def describe(self, config: Config) -> CardText:
-        """The family's part of a model card."""
-        return CardText(f"A language model of the family {self.name}")
-
-    def export(self, stored: StoredModel) -> Export:
-        return Export(stored, self.sections, self.describe(stored.config))
-
 
 class TextFamily(BaseFamily):
     """A family that continues a prompt block by block, and whose sampler predicts logits.
@@ -161,8 +101,8 @@ class TextFamily(BaseFamily):
         *("projection", "top_p", "min_p", "temperature"),
     )
 
-    def check_request(self, model: Model, request: GenerationRequest) -> GenerationRequest:
-        if request.targets or request.classifiers:
+    def check_request(self, model: Model, request: Request) -> Request:
+        if request.targets or request.control or request.classifiers:
             raise InputError(
                 f"Targets are for a Diffusion-LM, and this model is {self.name}. "
                 "Try demo-diffusion-lm."
@@ -173,24 +113,23 @@ class TextFamily(BaseFamily):
             warn_of_idle(request, idle, "when the best token is always taken")
         return request
 
-    def codec(self, model: Model, request: GenerationRequest, sampler: AnySampler) -> Codec:
-        codec = ResponseCodec if model.responds else TextCodec
-        return codec(model, request, sampler.block_size, isinstance(sampler, DraftingSampler))
+    def codec(self, model: Model, request: Request, blocks: Blocks) -> Codec:
+        return (ResponseCodec if model.responds else TextCodec)(model, request, blocks)
 
     def guidance(
-        self, model: Model, request: GenerationRequest, sampler: AnySampler
+        self, model: Model, request: Request, blocks: Blocks
     ) -> list[tuple[Guidance, Any]]:
         found: list[tuple[Guidance, Any]] = []
-        if guides := [each for each in request.guides if each.steers]:
-            block = sampler.block_size, model.tokenizer.vocab_size
-            states = first_states(guides, len(request.prompts), block)
-            guidance = LogitGuidance.create(guides, model.tokenizer, sampler, model.responds)
-            found.append((guidance, states))
         tokenizer = model.tokenizer
+        if specs := [each for each in request.guides if each.steers]:
+            guides = tuple(BoundGuide.for_logits(each, tokenizer, blocks) for each in specs)
+            guidance = LogitGuidance(guides, tokenizer.start_id if model.responds else None)
+            block = blocks.block_size, tokenizer.vocab_size
+            found.append((guidance, first_states(specs, len(request.prompts), block)))
         prompts = [""] * len(request.prompts) if model.responds else request.prompts
-        owes = np.array([bool(tokenizer.cut_space(prompt)) for prompt in prompts])
-        if owes.any() and request.constraints.template is None:
-            found.append((OwedSpace(tokenizer.follows_a_space), owes))
+        is_spaced = np.array([bool(tokenizer.cut_space(prompt)) for prompt in prompts])
+        if is_spaced.any() and request.constraints.template is None:
+            found.append((NewWord(tokenizer.follows_a_space), is_spaced))
         if constraint := build_constraint(
             request.constraints, tokenizer, request.settings, prompts
         ):

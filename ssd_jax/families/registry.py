@@ -14,10 +14,10 @@ from ssd_jax.config.sections import SECTIONS, Config, DataConfig, check_config
 from ssd_jax.families.autoregressive.family import AutoregressiveFamily
 from ssd_jax.families.embedding.control.family import ClassifierFamily
 from ssd_jax.families.embedding.family import EmbeddingFamily
+from ssd_jax.families.family import Family, Model
 from ssd_jax.families.losses import custom_loss
 from ssd_jax.families.simplex.family import SimplexFamily
 from ssd_jax.nn.weights import with_stored_weights
-from ssd_jax.protocols import Family, Model
 from ssd_jax.storage.export import Export
 from ssd_jax.storage.stored import StoredModel
 from ssd_jax.utils.caches import keep_compiled_programs

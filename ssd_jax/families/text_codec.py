@@ -6,8 +6,8 @@ import os
 
 from ssd_jax.data.pairs import prompt_context
 from ssd_jax.data.tokenizer import Tokenizer
-from ssd_jax.nn.windows import context_start
-from ssd_jax.protocols import Continuation, GenerationRequest, Model, Sample
+from ssd_jax.families.family import Model, Request
+from ssd_jax.protocols import Blocks, Continuation, Sample
 from ssd_jax.utils.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -61,24 +61,14 @@ def warn_of_long_response() -> None:
 
 
 class TextCodec:
-    """If `strided`, a long prompt is cut where `context_start` puts the window."""
-
-    def __init__(
-        self, model: Model, request: GenerationRequest, block_size: int, strided: bool = False
-    ) -> None:
-        tokenizer, settings, window = (
-            model.tokenizer,
-            request.settings,
-            model.config.model.max_length,
-        )
-        check_block_size("block_size", block_size, window)
+    def __init__(self, model: Model, request: Request, blocks: Blocks) -> None:
+        tokenizer, settings = model.tokenizer, request.settings
+        check_block_size("block_size", blocks.block_size, model.config.model.max_length)
         self._tokenizer, self._prompts = tokenizer, request.prompts
         self._contexts = [encode_prompt(model, text) for text in request.prompts]
-        self.longest_context = window - block_size
-        self._cuts = [
-            context_start(length, window) if strided else max(length - self.longest_context, 0)
-            for length in map(len, self._contexts)
-        ]
+        self.longest_context = model.config.model.max_length - blocks.block_size
+        self._cuts = [blocks.window_start(len(x), self.longest_context) for x in self._contexts]
+        self.window_token = tokenizer.window_token
         self.max_new_tokens = request.constraints.tokens_to_write(settings.max_new_tokens)
         # Only in packed rows has a model seen text after an end token. Any other model would
         # write padding there, so it goes on with a new document.
@@ -86,7 +76,7 @@ class TextCodec:
         self.stop_tokens = tokenizer.end_ids if settings.stop_at_end or restarts else ()
         self.next_document = [tokenizer.start_id] if restarts else None
         self._warn_of_padding = functools.cache(lambda: log.warning(_NOT_PACKED))
-        if request.edit_amount is None:  # or the prompts are the editor's, and not the user's
+        if request.warns_of_prompts:
             warn_of_prompts(self._contexts, self.longest_context, tokenizer.unknown_id)
 
     def context(self, continuation: Continuation) -> list[int]:
@@ -128,10 +118,8 @@ class TextCodec:
 class ResponseCodec(TextCodec):
     """For a model of pairs. As in training, a prompt that doesn't fit keeps half of the window."""
 
-    def __init__(
-        self, model: Model, request: GenerationRequest, block_size: int, strided: bool = False
-    ) -> None:
-        super().__init__(model, request, block_size, strided)
+    def __init__(self, model: Model, request: Request, blocks: Blocks) -> None:
+        super().__init__(model, request, blocks)
         self._window = model.config.model.max_length
         self._warn_of_length = functools.cache(warn_of_long_response)
         kept = min(max(self._window // 2, 2), self.longest_context)

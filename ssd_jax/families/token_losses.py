@@ -1,20 +1,20 @@
 """Each token's next-token loss, for rows of any length, in a few compiled shapes."""
 
-import functools
 import os
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
-import optax
 from jaxtyping import Array, Float, Int
 
 from ssd_jax.data.tokenizer import Tokenizer
+from ssd_jax.families.family import Model
 from ssd_jax.nn.padding import padded_batches
 from ssd_jax.nn.precision import in_full_precision
 from ssd_jax.nn.windows import context_start
-from ssd_jax.protocols import Model, NextTokenModel
+from ssd_jax.protocols import NextTokenModel
 
 _HEAD_ROWS = 128  # hidden states that get their logits at once
 
@@ -31,6 +31,7 @@ class Window(NamedTuple):
 class ScoredWindow(NamedTuple):
     window: Window
     losses: Float[np.ndarray, " scored"]  # in nats
+    entropies: Float[np.ndarray, " scored"]
     hidden: Float[np.ndarray, "length width"]  # of the tokens from `window.start` on
 
 
@@ -54,17 +55,14 @@ def _strided_windows(row: int, first: int, length: int, window: int) -> Iterator
 
 
 def losses_after(
-    model: Model,
-    contexts: Sequence[Sequence[int]],
-    texts: Sequence[Sequence[int]],
-    less_entropy: bool = False,
-) -> list[Float[np.ndarray, " _tokens"]]:
-    """Each text's token losses. With `less_entropy`, less the loss that the network expected."""
+    model: Model, contexts: Sequence[Sequence[int]], texts: Sequence[Sequence[int]]
+) -> list[Float[np.ndarray, "2 _tokens"]]:
+    """Each text's token losses, and the entropies: the losses that the network expected."""
     rows = [[*context, *text] for context, text in zip(contexts, texts, strict=True)]
-    found, firsts = [np.zeros(len(row)) for row in rows], list(map(len, contexts))
-    for (row, _, first, stop), losses, _ in score_rows(model, rows, firsts, None, less_entropy):
-        found[row][first:stop] = losses
-    return [each[len(context) :] for each, context in zip(found, contexts, strict=True)]
+    found, firsts = [np.zeros((2, len(row))) for row in rows], list(map(len, contexts))
+    for (row, _, first, stop), losses, entropies, _ in score_rows(model, rows, firsts):
+        found[row][:, first:stop] = losses, entropies
+    return [each[:, first:] for each, first in zip(found, firsts, strict=True)]
 
 
 def score_rows(
@@ -72,7 +70,6 @@ def score_rows(
     rows: Sequence[Sequence[int]],
     firsts: Sequence[int],
     advance: Callable[[float], None] | None = None,
-    less_entropy: bool = False,
 ) -> Iterator[ScoredWindow]:
     """Scores each row from its index in `firsts`. `advance` gets each batch's share of the work."""
     network, longest = model.family.next_token_model(model), model.config.model.max_length
@@ -93,8 +90,10 @@ def score_rows(
             for column in range(first, stop)
         ]
         counts = np.cumsum([each.stop - each.first_scored for each in batch])
-        losses = np.split(_losses_at(network, hidden, tokens, places, less_entropy), counts[:-1])
-        yield from map(ScoredWindow, batch, losses, hidden)
+        losses, entropies = (
+            np.split(each, counts[:-1]) for each in _losses_at(network, hidden, tokens, places)
+        )
+        yield from map(ScoredWindow, batch, losses, entropies, hidden)
         if advance:
             advance(len(indices) / len(windows))
 
@@ -104,16 +103,15 @@ def _losses_at(
     hidden: Float[np.ndarray, "batch length width"],
     tokens: Int[np.ndarray, "batch length"],
     places: Sequence[tuple[int, int]],
-    less_entropy: bool,
-) -> Float[np.ndarray, " places"]:
+) -> Float[np.ndarray, "2 places"]:
     """The losses at `places` only, since the output head is a third of GPT-2's cost."""
     filled = [*places, *list(places[:1]) * (-len(places) % _HEAD_ROWS)]
     chunks = np.array(filled).reshape(-1, _HEAD_ROWS, 2).transpose(0, 2, 1)
     losses = [
-        _losses(network, hidden[rows, columns - 1], tokens[rows, columns], less_entropy)
+        _losses(network, hidden[rows, columns - 1], tokens[rows, columns])
         for rows, columns in chunks
     ]
-    return np.concatenate(losses, dtype=float)[: len(places)]
+    return np.concatenate(losses, axis=1, dtype=float)[:, : len(places)]
 
 
 @jax.jit
@@ -124,16 +122,13 @@ def _hidden(
     return jax.vmap(network.encode_causally)(tokens)[0]
 
 
-@functools.partial(jax.jit, static_argnums=3)
+@jax.jit
 @in_full_precision
 def _losses(
     network: NextTokenModel,
     hidden: Float[Array, "n width"],
     targets: Int[Array, " n"],
-    less_entropy: bool,
-) -> Float[Array, " n"]:
-    logits = network.logits(hidden)
-    losses = optax.softmax_cross_entropy_with_integer_labels(logits, targets)
-    if less_entropy:
-        losses -= optax.softmax_cross_entropy(logits, jax.nn.softmax(logits))
-    return losses
+) -> Float[Array, "2 n"]:
+    log_probs = jax.nn.log_softmax(network.logits(hidden))
+    own = jnp.take_along_axis(log_probs, targets[:, None], axis=1)[:, 0]
+    return -jnp.stack([own, (jnp.exp(log_probs) * log_probs).sum(axis=1)])

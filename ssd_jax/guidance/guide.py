@@ -1,28 +1,21 @@
 """A guide is a differentiable score of a block. Its gradient moves logits, or latents."""
 
 import dataclasses
-import math
 from collections.abc import Callable, Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import struct
-from jaxtyping import Array, ArrayLike, Bool, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
-from ssd_jax.config.rules import NOT_NEGATIVE, POSITIVE, between, check_value
+from ssd_jax.config.rules import NOT_NEGATIVE, POSITIVE, between, check_fields, check_value
 from ssd_jax.data.tokenizer import Tokenizer
+from ssd_jax.guidance.rules import DefaultRule, PaperRule, Rule
+from ssd_jax.guidance.text_score import TextScore
 from ssd_jax.utils.errors import InputError
 
 DEFAULT_STRENGTH = 8.0
-
-
-class _Default(int):
-    """Tells a default from the same number given on purpose."""
-
-
-_ALL_STEPS, _EVERY_STEP = (0.0, 1.0), _Default(1)
 
 
 class Draft(NamedTuple):
@@ -38,53 +31,20 @@ class Draft(NamedTuple):
 
 
 Score = Callable[[Draft], Float[Array, ""]]
-Rule = Literal["automatic", "strength", "weight"]  # how a gradient becomes a shift of the logits
 
 
-class BoundGuide(struct.PyTreeNode):
-    """A guide as the compiled loop takes it: a pytree, with the steps at which it is active."""
-
-    params: Any
-    scale: Float[Array, ""]  # its strength or its weight
-    active: Bool[ArrayLike, " steps"]  # at which it moves the prediction
-    fresh: Bool[ArrayLike, " steps"]  # at which it takes a gradient; the others reuse the last
-    period: Int[ArrayLike, ""]  # a block takes none unless this divides the tokens before it
-    met_at: Float[ArrayLike, ""]  # under the automatic rule, it stops once the score is this high
-    score: Score = struct.field(pytree_node=False)
-    rule: Rule = struct.field(pytree_node=False)
-    trims_context: bool = struct.field(pytree_node=False, default=True)
-    # Whether it runs on every row at every step, with no branch for a GPU to wait at.
-    always_runs: bool = struct.field(pytree_node=False, default=False)
-
-    def value(self, draft: Draft) -> Float[Array, ""]:
-        try:
-            value = self.score(draft)
-        except jax.errors.JAXTypeError as error:
-            raise InputError(
-                f"A guide's score must be written in JAX, and this one raised "
-                f"{type(error).__name__}. To score the text in plain Python, with no gradient, "
-                "use generate(rewards=[function])."
-            ) from error
-        if jnp.shape(value) != () or not jnp.issubdtype(jnp.result_type(value), jnp.floating):
-            raise InputError(f"A guide must give one float, and gave {jax.typeof(value)}.")
-        return value
-
-
-class TextScorer(NamedTuple):
-    """What a guide has when it comes from a classifier of text, or from an embedder."""
-
-    params_for: Callable[[Tokenizer, int], Any]  # given the model's tokenizer and block size
-    score_texts: Callable[[Sequence[str]], Float[np.ndarray, " texts"]]  # for ranking
-    reads_context: bool
-    met_at: float  # the score that is good enough; infinite if higher is always better
-
-    def shortfalls(self, texts: Sequence[str]) -> Float[np.ndarray, " texts"]:
-        """How far each text is from its label, in log odds, which tell 0.99 from 0.999."""
-        log_probs = np.append(
-            np.minimum(self.score_texts(texts), self.met_at, dtype=float), self.met_at
-        )
-        odds = log_probs - np.log(-np.expm1(log_probs))
-        return odds[-1] - odds[:-1]
+def value_of(score: Score, draft: Draft) -> Float[Array, ""]:
+    try:
+        value = score(draft)
+    except jax.errors.JAXTypeError as error:
+        raise InputError(
+            f"A guide's score must be written in JAX, and this one raised "
+            f"{type(error).__name__}. To score the text in plain Python, with no gradient, "
+            "use generate(rewards=[function])."
+        ) from error
+    if jnp.shape(value) != () or not jnp.issubdtype(jnp.result_type(value), jnp.floating):
+        raise InputError(f"A guide must give one float, and gave {jax.typeof(value)}.")
+    return value
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -94,55 +54,51 @@ class GuideSpec:
     score: Score
     params: Any
     targets: np.ndarray | None
-    strength: float | None
-    weight: float | None
+    rule: Rule
+    scale: float  # its strength or its weight
     during: tuple[float, float]
     every: int
-    is_automatic: bool  # the user gave none of those four
-    text_scorer: TextScorer | None = None
     checksum: Callable[[], int] | None = None  # of a classifier's weights, to know it again by
+    # Only for a classifier of text or an embedder:
+    text_score: TextScore | None = None
+    params_for: Callable[[Tokenizer, int, bool], Any] | None = None  # a block size, and if it pools
+    reads_context: bool = True
 
     @property
     def steers(self) -> bool:
         """False at a strength or a weight of 0, where a guide only ranks."""
-        return 0 not in (self.strength, self.weight)
+        return self.scale > 0
 
     @property
-    def has_default_steps(self) -> bool:
-        return (self.during, self.every) == ((0, 1), 1)
+    def has_own_steps(self) -> bool:
+        return (self.during, self.every) != ((0, 1), 1)
 
     @property
-    def needs_blocks(self) -> bool:
-        """Whether it is written or set up for diffusion, and not for one token at a time."""
-        reads_text = self.text_scorer is not None and self.text_scorer.reads_context
-        return not (reads_text and self.is_automatic)
+    def has_default_rule(self) -> bool:
+        return (self.rule, self.scale) == (DefaultRule(), DEFAULT_STRENGTH)
+
+    @property
+    def is_for_blocks(self) -> bool:
+        """Whether it is written for a block, or set up as in the SSD-LM paper."""
+        is_own = self.steers and self.text_score is None
+        return is_own or isinstance(self.rule, PaperRule) or not self.reads_context
 
     @property
     def has_goal(self) -> bool:
-        """Whether some score is good enough, as a label's is."""
-        return self.text_scorer is not None and self.text_scorer.met_at < math.inf
+        return self.text_score is not None and self.text_score.has_goal
 
-    def bind(self, steps: int, default_scale: float = DEFAULT_STRENGTH) -> BoundGuide:
+    def steps_of(self, steps: int) -> Bool[np.ndarray, " steps"]:
+        """Which of a block's steps `during` and `every` choose."""
         start, stop = self.during
-        inside = [index for index in range(steps) if start <= index / steps < stop]
-        if not inside:
+        if not (inside := [index for index in range(steps) if start <= index / steps < stop]):
             raise InputError(
                 f"None of the {steps} steps is in the guide's range, {start} to {stop}."
             )
-        active = np.isin(np.arange(steps), inside[:: self.every])
-        scale = next(x for x in (self.weight, self.strength, default_scale) if x is not None)
-        by_hand: Rule = "strength" if self.weight is None else "weight"
-        rule: Rule = "automatic" if self.is_automatic else by_hand
-        met_at = np.float32(self.text_scorer.met_at if self.text_scorer else math.inf)
-        steps_and_goal = active, active, np.int32(1), met_at
-        return BoundGuide(self.params, jnp.float32(scale), *steps_and_goal, self.score, rule)
+        return np.isin(np.arange(steps), inside[:: self.every])
 
 
 class Guide:
     """Steers sampling toward a higher `score(draft)`, which is written in JAX.
-
-    By default the gradient chooses among the tokens that the model finds plausible, which keeps the
-    text fluent. With any of the last four arguments it is added as it is, with no safeguard.
 
     Args:
         score: A differentiable function from a `Draft` to one number.
@@ -150,10 +106,13 @@ class Guide:
             sampler, whereas arrays that the score closes over are compiled into it.
         targets: An array with an entry for each prompt, which the score reads as `draft.target`.
         strength: The most, in nats, that a step moves a logit, whatever the scale of the score.
-        weight: In place of `strength`, the SSD-LM paper's λ: logits += λ · ∇ score.
+            It is 8 by default.
+        weight: Chooses the SSD-LM paper's rule, logits += λ · ∇ score, and is its λ.
             A Diffusion-LM takes only this, as the score's factor in control, by default 1.
         during: The part of each block's steps to guide, from 0 (the first) to 1 (the last).
         every: Guide only every so many of those steps.
+        rule: How the gradient changes the logits. By default it is `extend.DefaultRule()`, which
+            chooses among the tokens that the model finds plausible.
     """
 
     def __init__(
@@ -164,38 +123,40 @@ class Guide:
         targets: Any = None,
         strength: float | None = None,
         weight: float | None = None,
-        during: Sequence[float] = _ALL_STEPS,
-        every: int = _EVERY_STEP,
+        during: Sequence[float] = (0.0, 1.0),
+        every: int = 1,
+        rule: Rule | None = None,
     ) -> None:
-        is_automatic = strength is weight is None and during is _ALL_STEPS and every is _EVERY_STEP
         if not callable(score):
             raise InputError(f"A guide's score must be a function, not {score!r}.")
-        if strength is not None and weight is not None:
-            raise InputError("Give a guide a strength or a weight, not both.")
+        if weight is not None and not (strength is rule is None):
+            raise InputError("A weight chooses the paper's rule, so it takes no strength or rule.")
+        if not isinstance(rule, Rule | None):
+            raise InputError(f"A guide's rule is an instance of extend.Rule, not {rule!r:.60}.")
         targets = None if targets is None else np.asarray(targets)
         if targets is not None and targets.dtype.kind not in "biuf":
             raise InputError("A guide's targets must be numbers, such as token ids.")
-        strength, weight = (
-            None if x is None else check_value(f"A guide's {name}", x, float, NOT_NEGATIVE)
-            for name, x in (("strength", strength), ("weight", weight))
-        )
-        every = int(check_value("A guide's every", every, int, POSITIVE))
-        ends = np.ravel(during).tolist()
-        ends = [check_value("A guide's range", x, float, between(0, 1)) for x in ends]
+        if weight is None:
+            name, scale = "strength", DEFAULT_STRENGTH if strength is None else strength
+        else:
+            name, scale, rule = "weight", weight, PaperRule()
+        scale = check_value(f"A guide's {name}", scale, float, NOT_NEGATIVE)
+        every = check_value("A guide's every", every, int, POSITIVE)
+        ends = [
+            check_value("A guide's range", x, float, between(0, 1))
+            for x in np.ravel(during).tolist()
+        ]
         if len(ends) != 2 or ends[0] >= ends[1]:
             raise InputError(f"A guide's range is a start and a later stop, not {during}.")
-        self._spec = GuideSpec(
-            score, params, targets, strength, weight, tuple(ends), every, is_automatic
-        )
+        check_fields(rule := rule or DefaultRule())
+        self._spec = GuideSpec(score, params, targets, rule, scale, tuple(ends), every)
 
 
 def spec_of(guide: Guide) -> GuideSpec:
     return guide._spec
 
 
-def from_classifier(
-    guide: Guide, checksum: Callable[[], int], scorer: TextScorer | None = None
-) -> Guide:
-    """Marks `guide` as a classifier's, which is a classifier of text if it has a `scorer`."""
-    guide._spec = dataclasses.replace(guide._spec, text_scorer=scorer, checksum=checksum)
+def from_classifier(guide: Guide, **fields: Any) -> Guide:
+    """Sets the fields of its spec that only a classifier's guide has."""
+    guide._spec = dataclasses.replace(guide._spec, **fields)
     return guide

@@ -1,6 +1,6 @@
 """Turns predicted logits into tokens: greedily, by sampling, or by keeping the whole nucleus."""
 
-from typing import Any, Literal, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -10,14 +10,11 @@ from jaxtyping import Array, Bool, Float, Int, Key, PRNGKeyArray
 from ssd_jax.config.sections import SampleConfig
 from ssd_jax.nn.top_p import (
     fill_to_square,
-    first_in_nucleus,
     gumbel_top_p,
-    has_few_rejections,
     nucleus,
     sample_top_p,
 )
 from ssd_jax.protocols import NOT_FINITE
-from ssd_jax.utils import backend
 
 
 class Choice(NamedTuple):
@@ -34,23 +31,17 @@ class Projection(struct.PyTreeNode):
     min_p: Float[Array, ""]
     temperature: Float[Array, ""]
     kind: str = struct.field(pytree_node=False)
-    # A GPU waits for the host at each turn of a loop of unknown length, so it searches otherwise.
-    search: Literal["loop", "candidates", "bisection"] = struct.field(False, default="loop")
 
     @classmethod
     def create(cls, settings: SampleConfig) -> Self:
-        on_a_gpu: Any = "candidates" if has_few_rejections(settings.top_p) else "bisection"
         return cls(
             top_p=jnp.float32(settings.top_p),
             min_p=jnp.float32(settings.min_p),
             temperature=jnp.float32(max(settings.temperature, 1e-6)),
             kind=settings.projection if settings.temperature > 0 else "greedy",
-            search=on_a_gpu if backend.platform() == "gpu" else "loop",
         )
 
     def __call__(self, logits: Float[Array, " vocab"], key: PRNGKeyArray) -> Choice:
-        if self.kind == "sampling" and self.search != "loop":
-            return self._by_gumbel(logits, key)
         # Padding here joins the next pass. Inside the draw, XLA would make two more copies.
         tempered = self._tempered(fill_to_square(logits - logits.max(), -jnp.inf))
         if self.kind == "sampling":
@@ -65,7 +56,14 @@ class Projection(struct.PyTreeNode):
     def _tempered(self, below_best: Float[Array, " vocab"]) -> Float[Array, " vocab"]:
         return jnp.where(below_best >= jnp.log(self.min_p), below_best / self.temperature, -jnp.inf)
 
-    def _by_gumbel(self, logits: Float[Array, " vocab"], key: PRNGKeyArray) -> Choice:
+
+class GumbelProjection(Projection):
+    """Draws from the same distribution by the Gumbel-max trick. It has no multi_hot.
+
+    Two networks whose logits are alike then mostly choose the same token from the same key.
+    """
+
+    def __call__(self, logits: Float[Array, " vocab"], key: PRNGKeyArray) -> Choice:
         token = self.pick(logits, self.noise(key, len(logits)))
         return Choice(jax.nn.one_hot(token, len(logits), dtype=bool), token)
 
@@ -73,25 +71,10 @@ class Projection(struct.PyTreeNode):
         return jax.random.gumbel(key, (vocab_size,), jnp.float32)
 
     def pick(self, logits: Float[Array, " n"], noise: Float[Array, " n"]) -> Int[Array, ""]:
-        """The Gumbel-max trick: the token of the nucleus whose logit plus `noise` is largest."""
+        """The token of the nucleus whose logit plus `noise` is largest."""
         if self.kind == "greedy":
             return logits.argmax()
-        tempered = self._tempered(logits - logits.max())
-        if self.search == "bisection":
-            is_inside = nucleus(jax.nn.softmax(tempered), self.top_p)
-            return jnp.where(is_inside, tempered + noise, -jnp.inf).argmax()
-        search = gumbel_top_p if self.search == "loop" else first_in_nucleus
-        return search(tempered, self.top_p, noise)
-
-
-class GumbelProjection(Projection):
-    """Draws from the same distribution by the Gumbel-max trick on any device. It has no multi_hot.
-
-    Two networks whose logits are alike then mostly choose the same token from the same key.
-    """
-
-    def __call__(self, logits: Float[Array, " vocab"], key: PRNGKeyArray) -> Choice:
-        return self._by_gumbel(logits, key)
+        return gumbel_top_p(self._tempered(logits - logits.max()), self.top_p, noise)
 
 
 class TokenPrediction(NamedTuple):

@@ -1,6 +1,5 @@
 """A reward is any function from a list of texts to numbers. It needs no gradient."""
 
-import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,28 +8,17 @@ from jaxtyping import Float
 
 from ssd_jax import parallel
 from ssd_jax.guidance.guide import Guide, spec_of
+from ssd_jax.guidance.text_score import TextScore
 from ssd_jax.utils.errors import InputError
 
 Reward = Callable[[list[str]], Any]
 
 
-@dataclasses.dataclass(frozen=True)
-class KnownReward:
-    """A reward that a resumed job can know again: a classifier's, an embedder's or a file's."""
-
-    name: str
-    score_texts: Reward
-    checksum: Callable[[], int]  # of its weights, or of its file
-
-    def __call__(self, texts: list[str]) -> Any:
-        return self.score_texts(texts)
-
-
 def as_reward(given: Reward | Guide) -> Reward:
     """A classifier's or an embedder's guide is a reward too."""
     if isinstance(given, Guide):
-        if (spec := spec_of(given)).text_scorer and spec.checksum:
-            return KnownReward("of a classifier", spec.text_scorer.score_texts, spec.checksum)
+        if score := spec_of(given).text_score:
+            return score
         raise InputError(
             "A Guide of your own scores a draft, and a reward scores texts. "
             "Give it in guides, or write a function of a list of texts."
@@ -56,7 +44,7 @@ def total_reward(rewards: Sequence[Reward], texts: Sequence[str]) -> Float[np.nd
 
 def _called(reward: Reward, texts: list[str]) -> Float[np.ndarray, " texts"]:
     name = getattr(reward, "__name__", type(reward).__name__)
-    name = f"The reward {reward.name if isinstance(reward, KnownReward) else name}"
+    name = f"The reward {reward.name if isinstance(reward, TextScore) else name}"
     try:
         given = reward(list(texts))
         given = list(given) if hasattr(given, "__next__") else given  # as `map` returns

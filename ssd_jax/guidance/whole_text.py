@@ -10,31 +10,34 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from ssd_jax.data.tokenizer import Tokenizer
-from ssd_jax.guidance.guide import BoundGuide, Draft, GuideSpec
+from ssd_jax.guidance.guide import Draft, GuideSpec, Score, value_of
 from ssd_jax.nn.padding import bucket
 
 _SHORTEST_BLOCK, _LONGEST_ENCODED = 16, 64  # the second fits any pretrained encoder's window
 
 
 def _score_of(
-    probs: Float[Array, "block vocab"], guide: BoundGuide, start: Int[Array, ""], target: Any
+    probs: Float[Array, "block vocab"],
+    score: Score,
+    start: Int[Array, ""],
+    params: Any,
+    target: Any,
 ) -> Float[Array, ""]:
-    draft = Draft(probs, start[None], jnp.int32(1), jnp.float32(0), guide.params, target)
-    return guide.value(draft)
+    return value_of(score, Draft(probs, start[None], jnp.int32(1), jnp.float32(0), params, target))
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@functools.partial(jax.jit, static_argnums=(0, 2))
 def _value(size: int, tokens: Int[Array, " block"], *others: Any) -> Float[Array, ""]:
     return _score_of(jax.nn.one_hot(tokens, size), *others)
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@functools.partial(jax.jit, static_argnums=(0, 2))
 def _gradient(size: int, tokens: Int[Array, " block"], *others: Any) -> Float[Array, "block vocab"]:
     return jax.grad(_score_of)(jax.nn.one_hot(tokens, size), *others)
 
 
 class WholeTextScore:
-    """The sum of the guides' scores for the prompt at `index`. A label counts by its shortfall."""
+    """The sum of the guides' scores for the prompt at `index`. A label counts by its distance."""
 
     def __init__(self, specs: Sequence[GuideSpec], tokenizer: Tokenizer, index: int) -> None:
         self._specs, self._tokenizer, self._index = specs, tokenizer, index
@@ -43,8 +46,8 @@ class WholeTextScore:
     def __call__(self, texts: Sequence[str]) -> Float[np.ndarray, " texts"]:
         total = np.zeros(len(texts))
         for spec in self._specs:
-            if scorer := spec.text_scorer:
-                total += -scorer.shortfalls(texts) if spec.has_goal else scorer.score_texts(texts)
+            if score := spec.text_score:
+                total += -score.distances(score(texts)) if score.has_goal else score(texts)
             else:
                 total += [float(_value(*self._arguments(spec, text))) for text in texts]
         return total
@@ -54,11 +57,10 @@ class WholeTextScore:
         return np.sum([_gradient(*self._arguments(spec, text)) for spec in self._specs], axis=0)
 
     def _arguments(self, spec: GuideSpec, text: str) -> tuple:
-        tokenizer, guide = self._tokenizer, spec.bind(steps=1)
-        tokens = tokenizer.encode(text)[: _LONGEST_ENCODED if spec.text_scorer else None]
+        tokenizer = self._tokenizer
+        tokens = tokenizer.encode(text)[: _LONGEST_ENCODED if spec.text_score else None]
         tokens += [tokenizer.end_id] * (max(bucket(len(tokens)), _SHORTEST_BLOCK) - len(tokens))
-        if spec.text_scorer:
-            reader = spec.text_scorer.params_for(tokenizer, len(tokens))
-            guide = guide.replace(params=reader.replace(pools_gradient=True))
+        params = spec.params_for(tokenizer, len(tokens), True) if spec.params_for else spec.params
         target = None if spec.targets is None else spec.targets[self._index]
-        return tokenizer.vocab_size, np.array(tokens), guide, np.int32(tokenizer.start_id), target
+        start = np.int32(tokenizer.start_id)
+        return tokenizer.vocab_size, np.array(tokens), spec.score, start, params, target

@@ -24,8 +24,15 @@ Cache = tuple[KeyValues, ...]  # one for each layer
 Wanted = slice | Int[Array, " wanted"]  # the positions whose outputs are needed
 
 
-def write_cache(cache: Cache, new: Cache, start: Int[Array, ""]) -> Cache:
-    """Returns `cache` with the keys and values of `new` written from position `start` on."""
+def write_cache(
+    cache: Cache, new: Cache, start: Int[Array, ""], hidden: Float[Array, "length width"]
+) -> Cache:
+    """Returns `cache` with the keys and values of `new` written from position `start` on.
+
+    The write is made to depend on the pass's result, `hidden`. XLA then knows that the pass has
+    read the old cache, and writes in place. Otherwise it copies the whole cache at every token.
+    """
+    start = jnp.where(jnp.isnan(hidden[0, 0]), 0, start)
     return jax.tree.map(
         lambda old, part: jax.lax.dynamic_update_slice_in_dim(old, part, start, axis=1), cache, new
     )

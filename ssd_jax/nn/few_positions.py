@@ -1,29 +1,34 @@
-"""A copy of a Transformer that a CPU runs faster on a few positions, with the same results.
+"""A copy of a network that a CPU runs faster on a few positions, with the same results.
 
 XLA repacks the right-hand matrix of a product at every call. With few positions, repacking the
 weights costs as much as the arithmetic, so this copy stores them transposed, as the left-hand one.
 """
 
 import weakref
+from typing import Any
 
 import jax
 from flax import nnx
 from jaxtyping import Array, Float
 
-from ssd_jax.nn.transformer import Transformer
 from ssd_jax.utils import backend
 
-FEW_POSITIONS = 32  # over all of a device's rows
+_FEW_POSITIONS = 32  # over all of a device's rows
+_MOST_WEIGHTS = 2**28  # of a network that is worth keeping twice
 
 _transposes: dict[int, Array] = {}  # by the id of a kernel, for as long as that kernel lives
 
 
-def for_few_positions(transformer: Transformer) -> Transformer | None:
-    """Returns the copy, or None where it would be no faster."""
-    if backend.platform() != "cpu" or transformer.config.dtype != "float32":
-        return None
-    copy = nnx.clone(transformer)
-    for _, module in list(nnx.iter_modules(copy)):
+def for_few_positions(network: Any, positions: int) -> Any:
+    """Returns the copy, or the network itself where a copy would be no faster."""
+    weights = jax.tree.leaves(network)
+    is_small = positions <= _FEW_POSITIONS and sum(x.size for x in weights) <= _MOST_WEIGHTS
+    if not (
+        is_small and backend.platform() == "cpu" and all(x.dtype == "float32" for x in weights)
+    ):
+        return network
+    copy = nnx.clone(network)
+    for _, module in list(nnx.iter_modules(copy.transformer)):
         for name, child in list(nnx.iter_children(module)):
             if isinstance(child, nnx.Linear):
                 setattr(module, str(name), _TransposedLinear(child))

@@ -9,7 +9,7 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from ssd_jax.config.sections import ModelConfig
 from ssd_jax.nn import masks
-from ssd_jax.nn.attention import Cache, Wanted, write_cache
+from ssd_jax.nn.attention import Cache, Wanted
 from ssd_jax.nn.heads import ClassifierHead, MaskedLMHead
 from ssd_jax.nn.layers import project, table
 from ssd_jax.nn.transformer import EVERY_POSITION, Transformer
@@ -123,12 +123,9 @@ class CausalLM(_TextModel):
         return self.transformer(self.word_table[tokens], positions, mask, None, dropout_key)
 
     def extend(
-        self, cache: Cache, token: Int[Array, ""], position: Int[Array, ""]
-    ) -> tuple[Float[Array, " width"], Cache]:
-        """Returns the hidden state of one more token at `position`, and the cache with it."""
-        mask = masks.blocks_after_context(position[None], 1, cache[0].keys.shape[1])
-        hidden, new = self.transformer(self.word_table[token][None], position[None], mask, cache)
-        return hidden[0], write_cache(cache, new, position)
+        self, cache: Cache, tokens: Int[Array, " new"], start: Int[Array, ""]
+    ) -> tuple[Float[Array, "new width"], Cache]:
+        return self.transformer.extend(cache, self.word_table[tokens], start)
 
     def logits(self, hidden: Float[Array, "n width"]) -> Float[Array, "n vocab"]:
         return project(hidden, self.output_rows.T, self.config.dtype)

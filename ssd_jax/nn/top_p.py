@@ -11,8 +11,6 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
-_CANDIDATES = 16
-
 
 class _Draw(NamedTuple):
     token: Int[Array, ""]
@@ -85,25 +83,6 @@ def gumbel_top_p(
         lambda token: jnp.where(probs > probs[token], scores, -jnp.inf).argmax(),
         scores.argmax(),
     )
-
-
-def has_few_rejections(top_p: float) -> bool:
-    """Whether all the candidates miss the nucleus more seldom than a float32 draw can tell."""
-    return (1 - top_p) ** _CANDIDATES < 2**-24
-
-
-def first_in_nucleus(
-    logits: Float[Array, " vocab"], top_p: Float[Array, ""], noise: Float[Array, " vocab"]
-) -> Int[Array, ""]:
-    """`gumbel_top_p` with no loop, if `has_few_rejections`: it tries the best few all at once."""
-    weights = jnp.exp(logits)  # the best logit is 0
-    _, candidates = jax.lax.top_k(logits + noise, min(_CANDIDATES, len(logits)))
-    parts = weights, *(_above(weights, each) for each in weights[candidates])
-    # One reduction of many operands reads the weights once.
-    total, *above = jax.lax.reduce(
-        parts, (0.0,) * len(parts), lambda a, b: tuple(map(jnp.add, a, b)), (0,)
-    )
-    return candidates[(~_outside(jnp.stack(above) / total, top_p)).argmax()]
 
 
 def nucleus(probs: Float[Array, " vocab"], top_p: Float[Array, ""]) -> Bool[Array, " vocab"]:

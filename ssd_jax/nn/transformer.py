@@ -13,8 +13,9 @@ from flax import nnx
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from ssd_jax.config.sections import ModelConfig
+from ssd_jax.nn import masks
 from ssd_jax.nn.adapters import Adaptable, Adapted
-from ssd_jax.nn.attention import Attention, Cache, KeyValues, Wanted
+from ssd_jax.nn.attention import Attention, Cache, KeyValues, Wanted, write_cache
 from ssd_jax.nn.layers import ACTIVATIONS, dropout, layer_norm, linear, split_key, table
 from ssd_jax.utils.deferred import fetched, has_deferred
 
@@ -156,3 +157,16 @@ class Transformer(nnx.Module):
             x, own = _run_layer(span, layers[index], rows, x, positions, mask, cached, key, where)
             written.append(own)
         return self.norm(x) if config.norm == "pre" else x, tuple(written)
+
+    def extend(
+        self,
+        cache: Cache,
+        embeddings: Float[Array, "new width"],
+        start: Int[Array, ""],
+        adapted: bool = True,
+    ) -> tuple[Float[Array, "new width"], Cache]:
+        """Encodes tokens causally after the `start` that `cache` holds, and adds them to it."""
+        size, capacity = len(embeddings), cache[0].keys.shape[1]
+        mask = jnp.hstack([masks.prefixes(jnp.full(size, start), capacity), masks.causal(size)])
+        hidden, new = self(embeddings, start + jnp.arange(size), mask, cache, adapted=adapted)
+        return hidden, write_cache(cache, new, start, hidden)

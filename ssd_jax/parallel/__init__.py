@@ -7,7 +7,18 @@ Batches are padded with all-zero rows until they divide among the devices, so su
 mean "nothing here".
 """
 
-from ssd_jax.parallel.arrays import map_rows, own_shards, replicate, spans_processes, to_host, vote
+from ssd_jax.parallel.arrays import (
+    join_rows,
+    map_rows,
+    own_shards,
+    replicate,
+    select_rows,
+    spans_processes,
+    split_rows,
+    take_rows,
+    to_host,
+    vote,
+)
 from ssd_jax.parallel.cpu_memory import keeping_freed_memory, tune_for_training
 from ssd_jax.parallel.layout import DeviceLayout
 from ssd_jax.parallel.processes import (
@@ -30,7 +41,11 @@ __all__ = [
     "is_first",
     "join",
     "keeping_freed_memory",
+    "join_rows",
     "map_rows",
+    "select_rows",
+    "split_rows",
+    "take_rows",
     "own_shards",
     "process_index",
     "replicate",

@@ -101,7 +101,7 @@ def lay_out(own_rows: Tree, count: int, *microbatches: int) -> Tree:
 
 def split_rows(rows: Tree, *microbatches: int) -> Tree:
     """Like `lay_out`, given the whole batch."""
-    count = len(jax.tree.leaves(rows)[0])
+    count = min(map(len, jax.tree.leaves(rows)), default=1)
     part = host_slice(count, math.prod(microbatches))
     return lay_out(jax.tree.map(lambda x: x[part], rows), count, *microbatches)
 
@@ -124,21 +124,55 @@ def on_mesh(
     )
 
 
-def map_rows(function: Callable[..., Tree]) -> Callable[[tuple, Any], Tree]:
-    """Runs `function(*shared, rows)` on each device's rows, and joins the results on the host."""
+def map_rows(function: Callable[..., Tree], in_place: bool = False) -> Callable[[tuple, Any], Tree]:
+    """Runs `function(*shared, rows)` on each device's rows, as `split_rows` lays them out.
+
+    With `in_place`, the result reuses the memory of the rows.
+    """
 
     def on_device(shared: tuple, rows: Any) -> Tree:
         return function(*shared, rows)
 
-    mapped: Callable[[Any, Any], Tree]
+    def as_a_shard(shared: tuple, rows: Any) -> Tree:
+        return jax.tree.map(lambda x: x[None], on_device(shared, rows))
+
+    donated = (1,) * in_place
     if is_alone():
-        mapped = jax.pmap(on_device, AXIS, in_axes=(None, 0))
-    else:
-        mapped = jax.jit(on_mesh(lambda *given: jax.lax.all_gather(on_device(*given), AXIS)))
+        return jax.pmap(on_device, AXIS, in_axes=(None, 0), donate_argnums=donated)
+    return jax.jit(on_mesh(as_a_shard, result_specs=PartitionSpec(AXIS)), donate_argnums=donated)
 
-    def run(shared: tuple, rows: Any) -> Tree:
-        results = jax.device_get(mapped(shared, split_rows(rows)))
-        count = len(jax.tree.leaves(rows)[0])
-        return jax.tree.map(lambda x: np.concatenate(x)[:count], results)
 
-    return run
+def join_rows(rows: Tree) -> Tree:
+    """The inverse of `split_rows`, on the host, with any padding left at the end."""
+    return jax.tree.map(np.concatenate, to_host(rows))
+
+
+def take_rows(rows: Tree, indices: np.ndarray) -> Tree:
+    """`rows[indices]`, for rows that are laid out on the devices."""
+    return _on_rows(_taken)(split_rows(indices), rows)
+
+
+def select_rows(is_first: np.ndarray, first: Tree, second: Tree) -> Tree:
+    return _on_rows(_selected)(split_rows(is_first), first, second)
+
+
+def _taken(indices: jax.Array, rows: jax.Array) -> jax.Array:
+    return rows[*divmod(indices, rows.shape[1])]
+
+
+def _selected(is_first: jax.Array, first: jax.Array, second: jax.Array) -> jax.Array:
+    return jax.numpy.where(jax.numpy.expand_dims(is_first, range(2, first.ndim)), first, second)
+
+
+@functools.cache
+def _on_rows(function: Callable[..., jax.Array]) -> Callable[..., Any]:
+    """Applies `function` to each array that has an entry for each row, and keeps the others."""
+
+    def on_trees(each_row: jax.Array, *trees: Any) -> Any:
+        def one(*arrays: jax.Array) -> jax.Array:
+            has_rows = arrays[0].shape[:2] == each_row.shape
+            return function(each_row, *arrays) if has_rows else arrays[0]
+
+        return jax.tree.map(one, *trees)
+
+    return jax.jit(on_trees, out_shardings=mesh_sharding(AXIS))

@@ -1,188 +1,232 @@
-"""Packs prompts of any number and length into a few compiled shapes."""
+"""The host's side of the loop: it packs texts into a few compiled shapes, and moves windows."""
 
 import dataclasses
 import functools
-import math
-import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from flax import struct
+from jaxtyping import ArrayLike, Int
 
 from ssd_jax import parallel
 from ssd_jax.nn.padding import bucket, close_bucket
-from ssd_jax.nn.windows import context_start
-from ssd_jax.protocols import (
-    NOT_FINITE,
-    AnySampler,
-    Codec,
-    Context,
-    Continuation,
-    DraftingSampler,
-    GenerationRequest,
-    Guidance,
-    Model,
-)
-from ssd_jax.sampling.loop import Limits, Rows, Written, sample_rows
-from ssd_jax.sampling.verification import verify_rows
-from ssd_jax.sampling.watching import NO_TOKEN, Watcher, watched_by
+from ssd_jax.protocols import NO_TOKEN, NOT_FINITE, Codec, Continuation, Guidance
+from ssd_jax.sampling.loop import Decoder, Limits, Rows, decode
+from ssd_jax.sampling.watching import Watcher, watched_by
 from ssd_jax.utils.errors import InputError
 
 _SMALLEST_CACHE = 64
+_COLUMNS = 8  # the fields of `Rows` that have one number for each row
 
 
-class Pipeline(NamedTuple):
-    """A request, with the parts that its family supplies to carry it out."""
+class Writer(NamedTuple):
+    """All that turns prompts into tokens, for one request."""
 
-    model: Model
-    request: GenerationRequest
     codec: Codec
-    sampler: AnySampler
+    decoder: Decoder
     guidance: tuple[Guidance, ...]
     guidance_states: tuple[Any, ...]  # for each guidance, its first state for every prompt
+    seed: int
+    batch_size: int  # of every batch, including any padding
+    align_every: int | None = None  # in tokens: rows wait for each other at its multiples
     watcher: Watcher | None = None
-    inspect: Callable[[tuple[Any, ...]], None] | None = None  # gets each finished row's states
+    inspect: Callable[[tuple[Any, ...]], None] = lambda _: None  # a finished batch's states
 
-    @property
-    def row_count(self) -> int:
-        """The size of every batch, including any padding."""
-        request = self.request
-        total = len(request.prompts) * request.num_samples * request.best_of * request.particles
-        return min(request.batch_size, bucket(total))
+
+def write_in_order(writer: Writer, wanted: Sequence[Continuation]) -> Iterator[Continuation]:
+    """Writes the continuations, and yields each as soon as those before it are finished too."""
+    waiting = [_Row.begin(writer.codec, each) for each in wanted]
+    by_length = sorted(waiting, key=lambda row: len(row.window))  # to waste little on padding
+    for first in range(0, len(by_length), writer.batch_size):
+        batch = Batch(writer, by_length[first : first + writer.batch_size])
+        while not batch.is_finished:
+            batch.write(writer.align_every)
+        while waiting and waiting[0].text.is_finished:
+            yield waiting.pop(0).text
 
 
 @dataclasses.dataclass
-class Row:
-    """A continuation that is being written, with all that the compiled loop needs to go on."""
-
-    continuation: Continuation
-    context: list[int]  # grows as the row is written, and is emptied once it is finished
-    guidance_states: tuple[Any, ...]
+class _Row:
+    text: Continuation
+    window: list[int]  # the tokens that the network sees
     blocks: int = 0
-    pause_at: int = 0  # the number of tokens after which the current `write` leaves it
+    is_encoded: bool = False  # whether the decoder's state is up to date with the window
 
     @classmethod
-    def begin(cls, pipeline: Pipeline, continuation: Continuation) -> "Row":
-        states = jax.tree.map(lambda x: x[continuation.prompt], pipeline.guidance_states)
-        return cls(continuation, list(pipeline.codec.context(continuation)), states)
+    def begin(cls, codec: Codec, text: Continuation) -> "_Row":
+        return cls(text, list(codec.context(text)))
+
+
+class _Arguments(struct.PyTreeNode):
+    """The decoder and the guidance, flattened once, since that takes as long as a small call."""
+
+    leaves: list[Any]
+    structure: Any = struct.field(pytree_node=False)
+
+
+class _Table(struct.PyTreeNode):
+    """`Rows` as one array, which moves between the host and a device in one transfer."""
+
+    numbers: Int[ArrayLike, "batch columns"]
+    capacity: int = struct.field(pytree_node=False)
+
+    @property
+    def rows(self) -> Rows:
+        numbers: Any = self.numbers
+        *columns, stopped = numbers[:, :_COLUMNS].T
+        return Rows(numbers[:, _COLUMNS:], *columns, stopped > 0, self.capacity)  # type: ignore[call-arg]
+
+
+def _begin(arguments: _Arguments, table: _Table) -> Any:
+    decoder, _ = jax.tree.unflatten(arguments.structure, arguments.leaves)
+    return decoder.begin(table.rows.context)
+
+
+def _decode(arguments: _Arguments, limits: Limits, start: tuple[_Table, Any, Any]) -> Any:
+    (decoder, guidance), table = jax.tree.unflatten(arguments.structure, arguments.leaves), start[0]
+    rows, *states = decode(decoder, guidance, limits, (table.rows, *start[1:]))
+    tokens, *columns = jax.tree.leaves(rows)
+    return table.replace(numbers=jnp.column_stack([*columns, tokens])), *states
+
+
+_mapped = functools.cache(parallel.map_rows)
+
+
+class Batch:
+    """Rows that are written together. The decoder's state stays on the devices between calls."""
+
+    def __init__(self, writer: Writer, rows: Sequence[_Row | Continuation]) -> None:
+        self._writer, self._capacity = writer, 0
+        self._arguments = _Arguments(*jax.tree.flatten((writer.decoder, writer.guidance)))
+        self._rows = [x if isinstance(x, _Row) else _Row.begin(writer.codec, x) for x in rows]
+        prompts = np.resize([row.text.prompt for row in self._rows], writer.batch_size)
+        states = jax.tree.map(lambda x: x[prompts], writer.guidance_states)
+        self._state, self._guidance_states = None, parallel.split_rows(states)
+
+    @property
+    def texts(self) -> list[Continuation]:
+        return [row.text for row in self._rows]
 
     @property
     def is_finished(self) -> bool:
-        return not self.context
+        return all(row.text.is_finished for row in self._rows)
 
-    @property
-    def tokens_due(self) -> int:
-        return 0 if self.is_finished else max(self.pause_at - len(self.continuation.tokens), 0)
+    def write(self, tokens: int | None = None, steps: tuple[int, int] | None = None) -> None:
+        """Writes so many more tokens of each row, or takes only some `steps` of the next block."""
+        writer, decoder = self._writer, self._writer.decoder
+        more = tokens or writer.codec.max_new_tokens
+        pauses = [len(row.text.tokens) + more for row in self._rows]
+        while any(is_due := [self._is_due(*x) for x in zip(self._rows, pauses, strict=True)]):
+            self._call(is_due, pauses, steps or (0, decoder.steps))
+            if steps:
+                break
+        if self.is_finished:
+            writer.inspect(self._guidance_states)
 
-    def copy_of(self, other: "Row") -> "Row":
-        """A row with `other`'s text, which keeps this row's random keys and count of calls."""
-        own, theirs = self.continuation, other.continuation
-        text = dataclasses.replace(own, tokens=list(theirs.tokens), frames=list(theirs.frames))
-        return dataclasses.replace(other, continuation=text, context=list(other.context))
+    def take(self, parents: Sequence[int | None]) -> None:
+        """Gives each row the text and the state of its parent, or leaves it idle if it has none.
+
+        A row keeps its own random keys, so the copies of one parent go different ways.
+        """
+        rows = []
+        for own, parent in zip(self._rows, parents, strict=True):
+            other = own if parent is None else self._rows[parent]
+            text = other.text.copy(sample=own.text.sample, calls=0, is_finished=parent is None)
+            rows.append(dataclasses.replace(other, text=text, window=list(other.window)))
+        self._rows = rows
+        sources = np.arange(self._writer.batch_size)
+        sources[: len(rows)] = [n if parent is None else parent for n, parent in enumerate(parents)]
+        if (sources != np.arange(len(sources))).any():
+            both = parallel.take_rows((self._state, self._guidance_states), sources)
+            self._state, self._guidance_states = both
+
+    @staticmethod
+    def _is_due(row: _Row, pause: int) -> bool:
+        return not row.text.is_finished and len(row.text.tokens) < pause
+
+    def _call(self, is_due: list[bool], pauses: list[int], steps: tuple[int, int]) -> None:
+        writer, codec = self._writer, self._writer.codec
+        self._encode(is_due, pauses)
+        table = self._table(pauses)
+        # With no stop token the array keeps its shape, so that the same program serves.
+        stops = np.array(codec.stop_tokens or [NO_TOKEN], np.int32)
+        with watched_by(writer.watcher, self.texts) as watcher:
+            numbers = np.uint32(writer.seed), np.int32(codec.max_new_tokens), stops, np.array(steps)
+            shared = self._arguments, Limits(*numbers, watcher)
+            start = parallel.split_rows(table), self._state, self._guidance_states
+            after, self._state, self._guidance_states = _mapped(_decode, True)(shared, start)
+            rows, after = table.rows, parallel.join_rows(after).rows
+        for index in np.flatnonzero(is_due):
+            row, first, last = self._rows[index], rows.lengths[index], after.lengths[index]
+            row.text.calls, row.blocks = (
+                row.text.calls + int(after.calls[index]),
+                after.blocks[index],
+            )
+            self._append(row, after.tokens[index, first:last].tolist())
+            if steps[1] < writer.decoder.steps:
+                block = after.tokens[index, last : last + writer.decoder.block_size]
+                row.text.unsettled = _finite(
+                    block[: codec.max_new_tokens - after.written[index]].tolist()
+                )
+
+    def _encode(self, is_due: list[bool], pauses: list[int]) -> None:
+        """Begins the due rows whose windows are new, or have moved."""
+        due = [row for row, each in zip(self._rows, is_due, strict=True) if each]
+        if max(len(row.window) for row in due) > self._capacity:
+            self._capacity, self._state = self._capacity_for(due), None
+            for row in self._rows:
+                row.is_encoded = False
+        is_new = [x and not row.is_encoded for row, x in zip(self._rows, is_due, strict=True)]
+        if not any(is_new):
+            return
+        new = _mapped(_begin)((self._arguments,), parallel.split_rows(self._table(pauses)))
+        if any(row.is_encoded and not row.text.is_finished for row in self._rows):
+            new = parallel.select_rows(np.resize(is_new, self._writer.batch_size), new, self._state)
+        self._state = new
+        for row in due:
+            row.is_encoded = True
+
+    def _capacity_for(self, rows: Sequence[_Row]) -> int:
+        """Padding costs a cache little, so it is made for the whole text at once."""
+        codec, decoder = self._writer.codec, self._writer.decoder
+        longest = max(len(row.window) for row in rows)
+        if not decoder.caches_context:
+            return min(close_bucket(longest), codec.longest_context)
+        more = (codec.max_new_tokens - 1) // decoder.block_size * decoder.block_size
+        return min(max(bucket(longest + more), _SMALLEST_CACHE), codec.longest_context)
+
+    def _table(self, pauses: list[int]) -> _Table:
+        size, room = self._writer.batch_size, self._capacity + self._writer.decoder.block_size
+        numbers = np.zeros((size, _COLUMNS + room), np.int32)
+        numbers[:, [0, _COLUMNS - 1]] = 1  # a row that only fills out the batch has stopped
+        for row, pause, own in zip(self._rows, pauses, numbers, strict=False):
+            text, seen = row.text, row.window[: self._capacity]
+            place = text.prompt, text.sample, len(text.tokens), row.blocks
+            stopped = text.is_finished or not row.is_encoded
+            own[: _COLUMNS + len(seen)] = len(seen), *place, 0, pause, stopped, *seen
+        if (opening := self._writer.codec.window_token) is not None:
+            numbers[:, _COLUMNS] = opening
+        return _Table(numbers, self._capacity)
+
+    def _append(self, row: _Row, tokens: list[int]) -> None:
+        """Keeps a call's tokens, and sets the window to go on from."""
+        text, codec = row.text, self._writer.codec
+        stops = bool(_finite(tokens)) and tokens[-1] in codec.stop_tokens
+        text.ended, text.unsettled, text.scores = stops and codec.next_document is None, [], {}
+        text.tokens += tokens[:-1] if text.ended else tokens
+        text.is_finished = text.ended or len(text.tokens) >= codec.max_new_tokens
+        row.window = list(codec.next_document or ()) if stops else row.window + tokens
+        row.is_encoded &= not stops and len(row.window) <= self._capacity
+        del row.window[: self._writer.decoder.window_start(len(row.window), codec.longest_context)]
 
 
-@functools.cache
-def _compiled(loop: Callable[..., Written], max_blocks: int) -> Callable[..., Written]:
-    return parallel.map_rows(functools.partial(loop, max_blocks))
-
-
-def write_in_order(pipeline: Pipeline, wanted: list[Continuation]) -> Iterator[Continuation]:
-    """Writes the continuations, and yields each as soon as those before it are finished too."""
-    waiting = [Row.begin(pipeline, each) for each in wanted]
-    for batch in _batches(waiting, pipeline.row_count):
-        write(pipeline, batch)
-        while waiting and waiting[0].is_finished:
-            yield waiting.pop(0).continuation
-
-
-def write(pipeline: Pipeline, rows: Sequence[Row], blocks: int | None = None) -> None:
-    """Writes each row to its end, or for that many more `blocks`."""
-    most = pipeline.codec.max_new_tokens
-    more = most if blocks is None else blocks * pipeline.sampler.block_size
-    for row in rows:
-        row.pause_at = min(len(row.continuation.tokens) + more, most)
-    for batch in _batches(rows, pipeline.row_count):
-        _write_batch(pipeline, batch)
-
-
-def _batches(rows: Sequence[Row], size: int) -> list[list[Row]]:
-    """Contexts of like length share a batch."""
-    by_length = sorted(rows, key=lambda row: len(row.context))
-    return [by_length[first : first + size] for first in range(0, len(rows), size)]
-
-
-def _write_batch(pipeline: Pipeline, batch: list[Row]) -> None:
-    """Calls the compiled loop until no row has tokens due. Most batches need one call."""
-    codec, sampler, size = pipeline.codec, pipeline.sampler, pipeline.sampler.block_size
-    loop = verify_rows if isinstance(sampler, DraftingSampler) else sample_rows
-    run = _compiled(loop, bucket(math.ceil(codec.max_new_tokens / size)))
-    # With no stop token the array keeps its shape, so that the same program serves.
-    stops, seed = np.array(codec.stop_tokens or [NO_TOKEN], np.int32), pipeline.request.seed
-    opening = jax.tree.map(np.int32, pipeline.model.tokenizer.window_token)
-
-    while due := [row for row in batch if row.tokens_due]:
-        longest = max(len(row.context) for row in due)
-        blocks_due = [math.ceil(row.tokens_due / size) for row in due]
-        capacity, blocks = next_stage(sampler, codec.longest_context, longest, max(blocks_due))
-        with watched_by(pipeline.watcher, [row.continuation for row in due]) as watcher:
-            limits = Limits(np.uint32(seed), np.int32(blocks), stops, watcher, opening)
-            rows = _rows(due, (pipeline.row_count, capacity))
-            tokens, calls, states = run((sampler, pipeline.guidance, limits), rows)
-        for index, row in enumerate(due):
-            _append(row, tokens[index, : min(blocks, blocks_due[index]) * size].tolist(), pipeline)
-            row.continuation.calls += int(calls[index])
-            row.guidance_states = jax.tree.map(operator.itemgetter(index), states)
-            if row.is_finished and pipeline.inspect:
-                pipeline.inspect(row.guidance_states)
-
-
-def next_stage(sampler: AnySampler, most: int, length: int, blocks: int) -> tuple[int, int]:
-    """The context's capacity, up to `most`, and how many of the `blocks` left to write with it.
-
-    Padding costs a cache little, so one compiled program writes all the blocks. Without a cache it
-    costs as much as text, so the capacity grows with the text.
-    """
-    size = sampler.block_size
-    if sampler.caches_context:
-        capacity = max(bucket(length + (blocks - 1) * size), _SMALLEST_CACHE)
-    else:
-        capacity = close_bucket(length)
-    if capacity >= most:
-        return most, blocks
-    return capacity, min(1 + (capacity - length) // size, blocks)
-
-
-def _rows(batch: Sequence[Row], shape: tuple[int, int]) -> Rows:
-    tokens, columns = np.zeros(shape, np.int32), np.zeros((6, shape[0]), np.int32)
-    for index, row in enumerate(batch):
-        seen, own = row.context[-shape[1] :], row.continuation
-        tokens[index, : len(seen)] = seen
-        place = own.prompt, own.sample, row.blocks, len(own.tokens), row.pause_at
-        columns[:, index] = len(seen), *place
-    filled = [*batch, *[batch[0]] * (shape[0] - len(batch))]
-    states = jax.tree.map(lambda *each: np.stack(each), *(row.guidance_states for row in filled))
-    arrays: Any = tokens, *columns, states
-    return Rows(Context(*arrays[:2]), *arrays[2:])
-
-
-def _append(row: Row, tokens: list[int], pipeline: Pipeline) -> None:
-    """Keeps a call's tokens up to the stop token, and sets the context to go on from."""
-    own, codec, sampler = row.continuation, pipeline.codec, pipeline.sampler
-    tokens = tokens[: codec.max_new_tokens - len(own.tokens)]
-    stop = next((n for n, token in enumerate(tokens) if token in codec.stop_tokens), None)
-    if stops := stop is not None:
-        tokens = tokens[: stop + 1]
+def _finite(tokens: list[int]) -> list[int]:
     if NOT_FINITE in tokens:
         raise InputError(
             "The logits are not finite. A guide's weight is too large, or its gradient is "
             "infinite (as that of log is at 0), or the model's weights are damaged."
         )
-    own.ended = stops and codec.next_document is None
-    own.tokens += tokens[:-1] if own.ended else tokens
-    row.blocks += math.ceil(len(tokens) / sampler.block_size)
-    row.context = list(codec.next_document or ()) if stops else row.context + tokens
-    if isinstance(sampler, DraftingSampler):
-        del row.context[: context_start(len(row.context), sampler.window)]
-    if len(own.tokens) == codec.max_new_tokens:
-        row.context = []
+    return tokens

@@ -17,10 +17,9 @@ Words = tuple[str, ...]  # and marks, each with the white space before it
 
 _PHRASE = 4  # words
 _PHRASES_SHARE = 0.4  # of a sentence's score
-# In log odds: how far a text may fall short of its label's goal, and still count as meeting it.
-_NEAR_ENOUGH, _NEAR_ENOUGH_UNEDITED = 0.5, 1.0
-# A neutral phrase may never meet the goal, so it also does if the phrases' mean has risen this far.
-_RISE_OF_PHRASES = 9.0
+# A neutral phrase may never meet the goal. In log odds, the phrases' mean need only come this near
+# to it, or rise this far.
+_NEAR_ENOUGH, _RISE_OF_PHRASES = 0.2, 9.0
 
 
 def joined(words: Sequence[str]) -> str:
@@ -61,9 +60,9 @@ class EditScore:
         return np.array([self._known[text] for text in texts])
 
     def needs_no_edit(self, words: Sequence[str]) -> bool:
-        return self.has_goal and self.of_texts([joined(words)])[0] >= -_NEAR_ENOUGH_UNEDITED
+        return self.has_goal and self.of_texts([joined(words)])[0] >= 0
 
     def meet_goal(self, scores: Scores, original: Words) -> Bool[np.ndarray, " sentences"]:
         """Whether each of these edits of `original` is finished."""
-        enough = min(self([original]).phrases[0] + _RISE_OF_PHRASES, -_NEAR_ENOUGH_UNEDITED)
-        return self.has_goal & (scores.whole >= -_NEAR_ENOUGH) & (scores.phrases >= enough)
+        enough = min(self([original]).phrases[0] + _RISE_OF_PHRASES, -_NEAR_ENOUGH)
+        return self.has_goal & (scores.whole >= 0) & (scores.phrases >= enough)

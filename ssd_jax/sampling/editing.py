@@ -9,7 +9,7 @@ import difflib
 import math
 import os
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import regex
@@ -17,14 +17,15 @@ from jaxtyping import Array, Float
 
 from ssd_jax.config.rules import between, check_value, refuse_conflicts
 from ssd_jax.data.words import SPELLED_WORD, is_word
+from ssd_jax.families.family import Model
 from ssd_jax.families.token_losses import losses_after
 from ssd_jax.guidance.guide import Draft, Guide
 from ssd_jax.guidance.whole_text import WholeTextScore
-from ssd_jax.protocols import GenerationRequest, Model, Sample
-from ssd_jax.sampling.checks import next_token_head
+from ssd_jax.protocols import Sample
 from ssd_jax.sampling.edit_score import EditScore, Words, joined
-from ssd_jax.sampling.pipeline import assemble, samples_of
-from ssd_jax.sampling.request import check_request
+from ssd_jax.sampling.pipeline import samples_of
+from ssd_jax.sampling.plan import Plan, plan_of
+from ssd_jax.sampling.request import SearchRequest, check_request
 from ssd_jax.utils.errors import InputError
 
 DEFAULT_AMOUNT = 0.5
@@ -45,9 +46,14 @@ _HARM_ALLOWED, _HARM_FOR_A_GAIN = 5.0, 2.0
 _NEW_TOKENS_SHARE = 0.5  # of their loss; in full it would always be better to delete
 
 
-def check_edit(
+class EditPlan(NamedTuple):
+    plan: Plan  # whose prompts are the texts
+    amount: float
+
+
+def plan_edit(
     model: Model, texts: str | Sequence[str], amount: float | None = None, **arguments: Any
-) -> GenerationRequest:
+) -> EditPlan:
     """Takes `edit`'s arguments. Sampling settings apply to the words that the model puts in."""
     if not model.family.continues_text:
         raise InputError(
@@ -56,16 +62,18 @@ def check_edit(
         )
     if model.responds:
         raise InputError("A model of pairs can't edit, since it doesn't continue a text.")
-    request = check_request(model, texts, **arguments)
-    is_tuned = not all(guide.is_automatic for guide in request.guides)
-    searches = request.best_of > 1 or request.particles > 1 or arguments.get("attempts")
+    request, search = check_request(model, texts, **arguments)
     refuse_conflicts(
         {
             "Editing needs a guide, such as a classifier with a label.": not request.guides,
-            "Editing takes an amount, and no guide's strength, weight or steps.": is_tuned,
+            "Editing takes an amount, and no guide's strength, weight, steps or rule.": any(
+                guide.has_own_steps or not guide.has_default_rule for guide in request.guides
+            ),
             "Editing takes no lexical constraint, reward, particles, attempts, best_of or "
             "max_new_tokens.": (
-                request.constraints.any_given or searches or "max_new_tokens" in request.chosen
+                request.constraints.any_given
+                or search != SearchRequest([])
+                or "max_new_tokens" in request.changed
             ),
             f"A text to edit can have at most {_MAX_CHARACTERS:,} characters.": any(
                 len(text) > _MAX_CHARACTERS for text in request.prompts
@@ -74,16 +82,20 @@ def check_edit(
     )
     amount = DEFAULT_AMOUNT if amount is None else amount
     amount = check_value("amount", amount, float, between(0, 1))
-    return dataclasses.replace(request, edit_amount=amount)
+    return EditPlan(
+        plan_of(model, dataclasses.replace(request, warns_of_prompts=False), search), amount
+    )
 
 
-def edits_of(model: Model, request: GenerationRequest, skip: int = 0) -> Iterator[Sample]:
-    """Yields `num_samples` edits of each of the request's prompts, past `skip`."""
+def edits_of(edit: EditPlan, skip: int = 0) -> Iterator[Sample]:
+    """Yields `num_samples` edits of each of the plan's prompts, past `skip`."""
+    model, request = edit.plan.model, edit.plan.request
     for number in range(skip, len(request.prompts) * request.num_samples):
         index, sample = divmod(number, request.num_samples)
-        editor = _Editor(model, request, index, sample)
-        text = editor.edit(request.prompts[index], request.edit_amount or 0)
-        yield Sample("", text, model.tokenizer.encode(text), True, 0, editor.calls)
+        editor = _Editor(edit.plan, index, sample)
+        text = editor.edit(request.prompts[index], edit.amount)
+        tokens = model.tokenizer.encode(text)
+        yield Sample("", text, tokens, True, 0, editor.calls, info=editor.info(text))
 
 
 def changed_words(before: Words, after: Words) -> int:
@@ -138,11 +150,19 @@ def _linear_score(draft: Draft) -> Float[Array, ""]:
 
 
 class _Editor:
-    def __init__(self, model: Model, request: GenerationRequest, index: int, sample: int) -> None:
-        self._model, self._request, self.calls = model, request, 0
-        self._score = EditScore(WholeTextScore(request.guides, model.tokenizer, index))
-        self._head = next_token_head(model)
-        self._rng = np.random.default_rng([request.seed, index, sample])
+    def __init__(self, plan: Plan, index: int, sample: int) -> None:
+        self._model, self._request, self.calls = plan.model, plan.request, 0
+        self._score = EditScore(WholeTextScore(plan.request.guides, plan.model.tokenizer, index))
+        self._has_head = plan.model.has_next_token_probabilities
+        self._encoders = plan.scorer.encoders
+        self._diffuses = plan.writer.decoder.name == "diffusion"
+        self._rng = np.random.default_rng([plan.request.seed, index, sample])
+
+    def info(self, text: str) -> dict[str, Any]:
+        scores = {name: float(score([text])[0]) for name, score in self._encoders.items()}
+        passed = bool(self._score.needs_no_edit([text])) if self._score.has_goal else None
+        decoder = "diffusion" if self._diffuses else "next_token"
+        return {"decoder": decoder, "attempts": 1, "passed": passed, "scores": scores}
 
     def edit(self, text: str, amount: float) -> str:
         """Edits the sentences, from the worst, until the whole text meets the guides."""
@@ -171,7 +191,7 @@ class _Editor:
         sizes = np.array([changes[x] for x in candidates])
         harms = self._harms(words, candidates)
         merits = -harms - _COST_OF_A_CHANGE * sizes
-        most = None if self._head is None else _FINALISTS
+        most = _FINALISTS if self._has_head else None
         finalists = np.argsort(-merits, kind="stable")[:most]
         scores = self._score([candidates[n] for n in finalists])
         gains, least = scores.total - score.total, _SLIGHT * self._score.has_goal
@@ -203,23 +223,23 @@ class _Editor:
         gradient = self._score.gradient(joined(words))
         places = [len(tokenizer.encode(joined(words[:last]))) for _, last in spans]
         guide = Guide(_linear_score, targets=gradient[np.minimum(places, len(gradient) - 1)])
-        settings = {name: getattr(self._request.settings, name) for name in self._request.chosen}
-        if self._request.settings.next_token:  # or a guide of this kind would mean diffusion
-            settings["next_token"] = True
-        request = check_request(
-            model,
+        # These settings are checked already, so they stand in for the model's own.
+        settings = dataclasses.replace(self._request.settings, max_new_tokens=8)
+        config = dataclasses.replace(model.config, sample=settings)
+        request, search = check_request(
+            model := dataclasses.replace(model, config=config),
             prompts,
             guides=[guide],
             num_samples=_DRAWS,
-            max_new_tokens=8,
             attempts=1,
             seed=int(self._rng.integers(2**32)),
             batch_size=self._request.batch_size,
-            **settings,
+            next_token=settings.verify or settings.next_token,  # so short a text needs no drafts
         )
-        request = dataclasses.replace(request, edit_amount=self._request.edit_amount)
+        plan = plan_of(model, dataclasses.replace(request, warns_of_prompts=False), search)
+        plan = plan._replace(scorer=plan.scorer._replace(checks_fluency=False))
         written: list[list[Words]] = [[] for _ in spans]
-        for number, sample in enumerate(samples_of(assemble(model, request))):
+        for number, sample in enumerate(samples_of(plan)):
             self.calls += sample.network_calls
             new = _WORD.findall(sample.text.split("\n")[0])
             written[number // _DRAWS].append(tuple(new if sample.ended else new[:-1]))
@@ -228,11 +248,11 @@ class _Editor:
     def _harms(self, words: Words, candidates: Sequence[Words]) -> Float[np.ndarray, " candidates"]:
         """How much less fluent than `words` each candidate is, by the next-token head."""
         model = self._model
-        if self._head is None:
+        if not self._has_head:
             return np.zeros(len(candidates))
         texts = model.tokenizer.encode([joined(each) for each in (words, *candidates)])
         start, end = model.tokenizer.start_id, model.tokenizer.end_id
         rows = [[*text, end] for text in texts]
-        losses = losses_after(model, [[start]] * len(rows), rows)
+        losses = [each[0] for each in losses_after(model, [[start]] * len(rows), rows)]
         before, *after = zip(rows, losses, strict=True)
         return np.array([_harm(*before, *each) for each in after])

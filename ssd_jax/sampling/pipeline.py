@@ -1,110 +1,82 @@
-"""The way from a checked request to samples, which is the same for every family."""
+"""The way from a plan to samples, which is the same for every family."""
 
 import dataclasses
-import itertools
+import logging
 import math
 from collections.abc import Iterator
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from ssd_jax import parallel
-from ssd_jax.guidance.gradient import GradientCheck
-from ssd_jax.nn.precision import with_matrices_as
-from ssd_jax.protocols import (
-    Context,
-    Continuation,
-    DraftingSampler,
-    GenerationRequest,
-    Model,
-    Sample,
-    Step,
-)
-from ssd_jax.sampling.batching import Pipeline, write_in_order
-from ssd_jax.sampling.checks import write_until_passed
-from ssd_jax.sampling.classifier_free import with_classifier_free_guidance
-from ssd_jax.sampling.loop import sample_block
-from ssd_jax.sampling.particles import write_with_particles
-from ssd_jax.sampling.ranking import best_candidate
-from ssd_jax.sampling.request import check_request
-from ssd_jax.sampling.trajectory import Recorder, trajectory_of
-from ssd_jax.sampling.watching import Watcher
+from ssd_jax.families.family import Model
+from ssd_jax.protocols import Context, Continuation, Sample
+from ssd_jax.sampling.loop import Limits, Rows, decode
+from ssd_jax.sampling.plan import Plan, make_plan
+from ssd_jax.sampling.search.driver import find
+from ssd_jax.sampling.search.scores import Scores
+from ssd_jax.sampling.watching import Recorder, Watcher, trajectory_of
 from ssd_jax.utils.errors import InputError
+
+log = logging.getLogger(__name__)
 
 _OF_TARGETS = ("words", "target", "control", "gaps")
 _BATCHES_SORTED_TOGETHER = 16  # more would waste less on padding, and hold finished rows longer
-_BATCHES_SEARCHED_TOGETHER = 4  # so that the rows still being written can fill a batch
+_BATCHES_CHECKED_TOGETHER = 4  # so that the samples that are drawn again can fill a batch
 
 
-def assemble(model: Model, request: GenerationRequest, watcher: Watcher | None = None) -> Pipeline:
-    """Asks the family for its parts. What is wrong with a request is found here at the latest."""
-    if (watcher or request.trajectory) and not parallel.is_alone():
-        raise InputError("Denoising can be watched or recorded only in a single process.")
-    network = with_matrices_as(model.network, model.config.model.dtype)
-    model, family = dataclasses.replace(model, network=network), model.family
-    sampler = family.sampler(model, request.settings)
-    sampler = with_classifier_free_guidance(sampler, model, request.settings)
-    guided = family.guidance(model, request, sampler)
-    return Pipeline(
-        model=model,
-        request=request,
-        codec=family.codec(model, request, sampler),
-        sampler=sampler,
-        guidance=tuple(guidance for guidance, _ in guided),
-        guidance_states=tuple(state for _, state in guided),
-        watcher=Recorder() if request.trajectory else watcher,
-    )
-
-
-def samples_of(pipeline: Pipeline, skip: int = 0) -> Iterator[Sample]:
+def samples_of(plan: Plan, skip: int = 0, watcher: Watcher | None = None) -> Iterator[Sample]:
     """Samples a batch at a time as the result is read, leaving out the first `skip` samples."""
-    request = pipeline.request
-    continuations = _candidates(pipeline, skip * request.best_of)
-    while written := list(itertools.islice(continuations, request.best_of)):
-        candidates = [pipeline.codec.decode(each) for each in written]
-        best, trajectory = best_candidate(request, candidates), None
-        if request.trajectory:
-            trajectory = trajectory_of(written[best], pipeline.model.tokenizer)
-        calls = sum(each.calls for each in written)
-        yield dataclasses.replace(candidates[best], network_calls=calls, trajectory=trajectory)
+    request, scorer, writer = plan.request, plan.scorer, plan.writer
+    watcher = Recorder() if request.trajectory else watcher
+    if watcher and not parallel.is_alone():
+        raise InputError("Denoising can be watched or recorded only in a single process.")
+    decoder, guidance = parallel.replicate((writer.decoder, writer.guidance))
+    writer = writer._replace(decoder=decoder, guidance=guidance, watcher=watcher)
 
-
-def _candidates(pipeline: Pipeline, skip: int) -> Iterator[Continuation]:
-    """Yields every sample's candidates in order, past `skip`."""
-    request, rows = pipeline.request, pipeline.row_count
-    sampler, guidance = parallel.replicate((pipeline.sampler, pipeline.guidance))
-    gradients = GradientCheck(request.guides)
-    pipeline = pipeline._replace(sampler=sampler, guidance=guidance, inspect=gradients.note)
-    write, batches = write_in_order, _BATCHES_SORTED_TOGETHER
-    if request.particles > 1 or request.attempts > 1:
-        write = write_with_particles if request.particles > 1 else write_until_passed
-        batches = _BATCHES_SEARCHED_TOGETHER
-
-    per_prompt = request.num_samples * request.best_of
-    total = len(request.prompts) * per_prompt
-    window = math.ceil(rows * batches / request.particles) if rows > 1 else 1
+    is_scored = plan.stages or scorer.encoders or scorer.checks_fluency
+    batches = _BATCHES_CHECKED_TOGETHER if is_scored else _BATCHES_SORTED_TOGETHER
+    window = (
+        math.ceil(writer.batch_size * batches / plan.candidates) if request.batch_size > 1 else 1
+    )
+    total = len(request.prompts) * request.num_samples
     for start in range(skip, total, window):
         numbers = range(start, min(start + window, total))
-        for each in write(pipeline, [Continuation(*divmod(n, per_prompt)) for n in numbers]):
-            gradients.warn()
-            yield each
+        wanted = [Continuation(*divmod(n, request.num_samples)) for n in numbers]
+        found = find(writer, scorer, plan.stages, wanted)
+        passed = [None] * len(wanted)
+        if is_scored:
+            passed = Scores(scorer, "reward", found := list(found)).passed  # type: ignore[assignment]
+        yield from (_sample(plan, *each) for each in zip(found, passed, strict=True))
 
 
-def rehearse(model: Model, with_steps: bool) -> None:
+def _sample(plan: Plan, text: Continuation, passed: bool | None) -> Sample:
+    info = {"decoder": plan.writer.decoder.name, "attempts": text.attempts, "passed": passed}
+    trajectory = trajectory_of(text, plan.model.tokenizer) if plan.request.trajectory else None
+    sample = plan.writer.codec.decode(text)
+    if -np.inf in text.scores.values():
+        log.warning(
+            f"Every candidate was ruled out by a score of -inf, and so is this sample: "
+            f"{sample.whole!r:.200}. Raise particles or best_of, or leave it out."
+        )
+    return dataclasses.replace(sample, trajectory=trajectory, info=info | {"scores": text.scores})
+
+
+def check_can_sample(model: Model, traces: bool) -> None:
     """Finds out whether a model can sample at its own settings, given only its weights' shapes.
 
-    `with_steps` also traces a block, which takes a second and finds mistakes in a user's own code.
+    `traces` also traces the loop, which takes a second and finds mistakes in a user's own code.
     """
 
     def trace(network: Any) -> None:
-        traced = dataclasses.replace(model, network=network)
-        pipeline = assemble(traced, check_request(traced))
-        if with_steps and not isinstance(sampler := pipeline.sampler, DraftingSampler):
+        codec, decoder, *_ = make_plan(dataclasses.replace(model, network=network)).writer
+        if traces:
             one = jnp.ones(1, jnp.int32)
-            context = Context(jnp.zeros((1, pipeline.codec.longest_context), jnp.int32), one)
-            first = Step(one[0], jax.random.split(jax.random.key(0), 1), context, one)
-            sample_block(sampler, sampler.prefill(context), first, one == 0)
+            context = Context(jnp.zeros((1, codec.longest_context), jnp.int32), one)
+            start = Rows.after(context, decoder.block_size), decoder.begin(context), ()
+            decode(decoder, (), Limits(np.uint32(0), 1, one, np.array([0, 1])), start)
 
     jax.eval_shape(trace, model.network)
 

@@ -1,27 +1,18 @@
-"""Passes each step's tokens out of the compiled sampler, to a callback called a watcher."""
+"""Passes each step's tokens out of the compiled loop, to a callback called a watcher."""
 
 import contextlib
 import itertools
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 import jax
 import numpy as np
 from jaxtyping import Array, Bool, Int
 
-from ssd_jax.protocols import Continuation
-
-NO_TOKEN = -1  # fills out a draft or a round's tokens
-
-
-class Frame(NamedTuple):
-    """One sample's block after one step. A round of verification is a block of up to two steps."""
-
-    prompt: int
-    sample: int
-    block: int
-    step: int
-    tokens: list[int]
+from ssd_jax.data.tokenizer import Tokenizer
+from ssd_jax.protocols import NO_TOKEN, Continuation, Frame
+from ssd_jax.sampling.loop import Limits, Rows
+from ssd_jax.utils.trajectory import Trajectory
 
 
 class Watcher(Protocol):
@@ -29,6 +20,27 @@ class Watcher(Protocol):
         """Is told what the next call of the compiled loop goes on with."""
 
     def __call__(self, frame: Frame) -> None: ...
+
+
+class Recorder:
+    """A watcher that adds every frame to its continuation, for `trajectory_of`."""
+
+    def begin(self, continuations: Sequence[Continuation]) -> None:
+        self._frames = {(each.prompt, each.sample): each.frames for each in continuations}
+
+    def __call__(self, frame: Frame) -> None:
+        self._frames[frame.prompt, frame.sample].append(frame)
+
+
+def trajectory_of(continuation: Continuation, tokenizer: Tokenizer) -> Trajectory:
+    # JAX doesn't promise the frames' order.
+    frames = sorted(continuation.frames, key=lambda frame: (frame.block, frame.step))
+    by_block = itertools.groupby(frames, lambda frame: frame.block)
+    tokens = {token for frame in frames for token in frame.tokens}
+    return Trajectory(
+        [[frame.tokens for frame in block] for _, block in by_block],
+        {token: tokenizer.piece(token) for token in tokens},
+    )
 
 
 # A compiled program refers to its watcher by a number, so that a new watcher needs no recompiling.
@@ -52,40 +64,22 @@ def watched_by(watcher: Watcher | None, continuations: Sequence[Continuation]) -
 
 
 def show(
-    watcher: Int[Array, ""],
-    prompts: Int[Array, " batch"],
-    samples: Int[Array, " batch"],
-    blocks: Int[Array, " batch"],
+    limits: Limits,
+    rows: Rows,
     step: Int[Array, ""],
-    tokens: Int[Array, "batch block"],
-    is_moving: Bool[Array, " batch"],
+    frames: Int[Array, "batch frames width"],
+    is_shown: Bool[Array, " batch"],
 ) -> None:
-    """Called inside the compiled loop. Sends a frame for each row that is still being denoised."""
-    jax.debug.callback(_deliver, watcher, prompts, samples, blocks, step, tokens, is_moving)
+    """Called inside the compiled loop. Sends each row's frames, which count up from `step`."""
+    if limits.watcher is not None:
+        own = rows.prompt, rows.sample, rows.blocks, frames, is_shown
+        jax.debug.callback(_deliver, limits.watcher, step, *own)
 
 
-def _deliver(*arrays: Any) -> None:
-    number, prompts, samples, blocks, step, tokens, is_moving = (x.tolist() for x in arrays)
-    if watcher := _watchers.get(number):  # it is gone if sampling was interrupted
-        for row in np.flatnonzero(is_moving):
-            watcher(Frame(prompts[row], samples[row], blocks[row], step, tokens[row]))
-
-
-def show_round(
-    watcher: Any,
-    prompts: Int[Array, " batch"],
-    samples: Int[Array, " batch"],
-    rounds: Int[Array, " batch"],
-    drafts: Int[Array, "batch draft"],
-    written: Int[Array, "batch draft+1"],
-) -> None:
-    """Like `show`. For each row that wrote, it sends any draft, and then the tokens written."""
-    jax.debug.callback(_deliver_round, watcher, prompts, samples, rounds, drafts, written)
-
-
-def _deliver_round(number: Any, *arrays: Any) -> None:
-    if watcher := _watchers.get(int(number)):
-        for prompt, sample, block, *padded in zip(*(x.tolist() for x in arrays), strict=True):
-            draft, written = ([x for x in each if x != NO_TOKEN] for each in padded)
-            for step, tokens in enumerate(filter(None, [draft, written] if written else [])):
-                watcher(Frame(prompt, sample, block, step, tokens))
+def _deliver(number: Any, first_step: Any, *arrays: Any) -> None:
+    watcher = _watchers.get(int(number))  # it is gone if sampling was interrupted
+    for *place, frames, is_shown in zip(*(x.tolist() for x in arrays), strict=True):
+        filled = filter(None, ([x for x in frame if x != NO_TOKEN] for frame in frames))
+        for step, tokens in enumerate(filled, start=int(first_step)):
+            if watcher and is_shown:
+                watcher(Frame(*place, step, tokens))  # type: ignore[call-arg]

@@ -14,6 +14,12 @@ def with_reader_version(run: Mapping[str, Any]) -> Mapping[str, Any]:
     return {**run, "config": {**run["config"], "data": data}}
 
 
+def with_todays_names(arrays: Mapping[str, Any]) -> dict[str, Any]:
+    """Before version 4, a checkpoint nests Muon's state beside that of an idle AdamW."""
+    muon = "inner_states.muon.inner_state."
+    return {k.replace(2 * muon, muon): x for k, x in arrays.items() if "states.adam." not in k}
+
+
 def with_conventions(record: Mapping[str, Any], definition: str) -> Mapping[str, Any]:
     """Exports before version 3, and checkpoints before 4, record only the start and end tokens."""
     if "conventions" in record:

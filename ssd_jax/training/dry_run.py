@@ -14,7 +14,6 @@ from ssd_jax.data.hub_tokenizers import from_hub
 from ssd_jax.data.rows import Batch
 from ssd_jax.families.registry import family_of
 from ssd_jax.parallel.accelerators import compile_ahead
-from ssd_jax.parallel.plans import Plan
 from ssd_jax.protocols import Example
 from ssd_jax.training.fit import check_sample_section
 from ssd_jax.training.step import Stepper
@@ -93,13 +92,10 @@ def report(config: Config) -> Iterator[str]:
     if (compiled := compile_ahead(step.function, *step.arguments)) is None:
         yield "The step lowers for a TPU. Only a TPU's own compiler can plan its memory."
         return
-    plan = Plan.of(compiled)
+    memory: Any = compiled.memory_analysis()
+    kept = memory.argument_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
     yield (
-        f"Memory per device: {_gigabytes(plan.kept_bytes + plan.working_bytes)}, of which "
-        f"{_gigabytes(plan.kept_bytes)} is the state and the batch. "
+        f"Memory per device: {_gigabytes(kept + memory.temp_size_in_bytes)}, of which "
+        f"{_gigabytes(kept)} is the state and the batch. "
         f"This is the {backend.platform().upper()} compiler's plan."
     )
-    if backend.platform() == "gpu":
-        yield f"Kernels per step: {plan.kernels:,}, with {plan.host_waits:,} waits for the host"
-    if jax.device_count() > 1:
-        yield f"Collectives per step: {plan.listed_collectives}"

@@ -12,6 +12,7 @@ from ssd_jax.config.rules import updated
 from ssd_jax.config.sections import Config, SampleConfig, with_default_next_token_weight
 from ssd_jax.data.dataset import TrainingData
 from ssd_jax.evaluation import references
+from ssd_jax.families.family import Model
 from ssd_jax.families.registry import (
     check_training_config,
     family_of,
@@ -19,9 +20,8 @@ from ssd_jax.families.registry import (
     network_template,
 )
 from ssd_jax.nn.weights import Weights, check_shapes
-from ssd_jax.protocols import Model
-from ssd_jax.sampling.pipeline import rehearse
-from ssd_jax.sampling.request import check_settings
+from ssd_jax.sampling.pipeline import check_can_sample
+from ssd_jax.sampling.plan import check_settings, settings_with
 from ssd_jax.storage.checkpoints import Damaged, Groups
 from ssd_jax.storage.run import RunDirectory
 from ssd_jax.storage.stored import StoredModel
@@ -148,8 +148,7 @@ def _inputs(
     family = family_of(config)
     config, weights, read_data, inherited = family.start(config, saved.model)
     if inherited:
-        merged = updated(inherited, chosen_settings)
-        config = _with_inherited(config, family.resolve_settings(merged, chosen_settings, ()))
+        config = _with_inherited(config, settings_with(inherited, chosen_settings))
     check_sample_section(config)
     run.check_same_config(config, saved.step)
     data = read_data()
@@ -157,7 +156,9 @@ def _inputs(
     if family.writes_text:
         template = network_template(config, data.tokenizer.vocab_size)
         with located("Sampling with the config's sample section"):
-            rehearse(Model(family, config, data.tokenizer, template), names_extensions(config))
+            check_can_sample(
+                Model(family, config, data.tokenizer, template), names_extensions(config)
+            )
     return config, data, weights
 
 

@@ -15,10 +15,11 @@ from ssd_jax.data.dataset import TrainingData
 from ssd_jax.data.rows import Batch
 from ssd_jax.data.tokenizer import Tokenizer
 from ssd_jax.evaluation import references
+from ssd_jax.families.family import Model
 from ssd_jax.families.registry import family_of, open_model
-from ssd_jax.protocols import Model, WeightedSum
-from ssd_jax.sampling.pipeline import assemble, samples_of
-from ssd_jax.sampling.request import check_request
+from ssd_jax.protocols import WeightedSum
+from ssd_jax.sampling.pipeline import samples_of
+from ssd_jax.sampling.plan import make_plan
 from ssd_jax.storage.checkpoints import Saver
 from ssd_jax.storage.merits import Scores
 from ssd_jax.storage.run import RunDirectory
@@ -49,8 +50,8 @@ def _means(prefix: str, sums: Mapping[str, WeightedSum]) -> dict[str, float]:
 
 
 def _texts(model: Model, prompts: Sequence[str], num_samples: int = 1) -> list[str]:
-    request = check_request(model, prompts, num_samples=num_samples)
-    return [sample.text for sample in samples_of(assemble(model, request))]
+    plan = make_plan(model, prompts, num_samples=num_samples)
+    return [sample.text for sample in samples_of(plan)]
 
 
 class Trainer:

@@ -76,12 +76,9 @@ def muon(rate: optax.Schedule, weight_decay: float, panel: int) -> optax.Gradien
     def as_matrices(weights: Weights) -> Weights:
         return jax.tree.map(lambda _: optax.contrib.MuonDimensionNumbers(), weights)
 
-    steps = optax.chain(  # with no steps of its own, optax's Muon gives the momentum
+    return optax.chain(  # with no steps of its own, optax's Muon gives the momentum
         optax.contrib.scale_by_muon(ns_steps=0, weight_dimension_numbers=as_matrices),
         optax.GradientTransformationExtraArgs(optax.init_empty_state, update),
         optax.add_decayed_weights(weight_decay),
         optax.scale_by_learning_rate(rate),
     )
-    # Checkpoints name the state by its place in optax.contrib.muon, which has an idle AdamW.
-    parts = {"muon": steps, "adam": optax.adamw(rate)}
-    return optax.partition(parts, lambda weights: jax.tree.map(lambda _: "muon", weights))

@@ -9,6 +9,7 @@ from jaxtyping import Array, Int
 
 from ssd_jax.nn.weights import Weights, check_shapes
 from ssd_jax.storage.checkpoints import Groups
+from ssd_jax.storage.migrations import with_todays_names
 
 
 class TrainState(NamedTuple):
@@ -41,7 +42,7 @@ def from_groups(groups: Groups, step: int, template: TrainState, source: str) ->
     """The inverse of `to_groups`. It checks the arrays against the shapes in `template`."""
 
     def restore(group: str) -> Any:
-        tree, found = getattr(template, group), groups.get(group, {})
+        tree, found = getattr(template, group), with_todays_names(groups.get(group, {}))
         check_shapes(found, expected := _named(tree), source)
         return jax.tree.unflatten(jax.tree.structure(tree), [found[name] for name in expected])
 

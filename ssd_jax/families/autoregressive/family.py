@@ -4,11 +4,10 @@ from flax import nnx
 
 from ssd_jax.config.sections import Config, SampleConfig
 from ssd_jax.families.autoregressive.objective import NextTokenObjective
-from ssd_jax.families.autoregressive.sampler import NextTokenSampler
 from ssd_jax.families.base import TextFamily
-from ssd_jax.guidance.projection import Projection
+from ssd_jax.families.family import Model
 from ssd_jax.nn.text_models import CausalLM
-from ssd_jax.protocols import DraftingSampler, Model, NextTokenModel, Objective
+from ssd_jax.protocols import NextTokenModel, Objective
 from ssd_jax.storage.card import CardText
 from ssd_jax.utils.errors import InputError
 
@@ -31,9 +30,6 @@ class AutoregressiveFamily(TextFamily):
 
     def objective(self, config: Config, vocab_size: int) -> Objective:
         return NextTokenObjective(config)
-
-    def sampler(self, model: Model, settings: SampleConfig) -> DraftingSampler:
-        return NextTokenSampler(model.network, Projection.create(settings))
 
     def next_token_model(self, model: Model) -> NextTokenModel:
         return model.network

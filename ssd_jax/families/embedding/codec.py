@@ -9,8 +9,9 @@ from ssd_jax.data.targets import Target
 from ssd_jax.data.words import join_words, spaces_after
 from ssd_jax.families.embedding.layout import SequenceLayout
 from ssd_jax.families.embedding.sampler import AFTER_A_SPACE, ANYTHING
+from ssd_jax.families.family import Model, Request
 from ssd_jax.families.text_codec import warn_of_long_response, warn_of_prompts
-from ssd_jax.protocols import Continuation, GenerationRequest, Model, Sample
+from ssd_jax.protocols import Continuation, Sample
 from ssd_jax.utils.errors import InputError, located
 
 log = logging.getLogger(__name__)
@@ -24,8 +25,9 @@ class SequenceCodec:
 
     stop_tokens: tuple[int, ...] = ()
     next_document: list[int] | None = None
+    window_token: int | None = None
 
-    def __init__(self, model: Model, request: GenerationRequest) -> None:
+    def __init__(self, model: Model, request: Request) -> None:
         self._tokenizer, self._request = model.tokenizer, request
         self.longest_context = self.max_new_tokens = window = model.config.model.max_length
         self._layouts = []
@@ -87,8 +89,9 @@ class SequenceResponseCodec:
 
     stop_tokens: tuple[int, ...] = ()
     next_document: list[int] | None = None
+    window_token: int | None = None
 
-    def __init__(self, model: Model, request: GenerationRequest) -> None:
+    def __init__(self, model: Model, request: Request) -> None:
         self._tokenizer, self._request = model.tokenizer, request
         self.longest_context = self.max_new_tokens = window = model.config.model.max_length
         whole = [prompt_context(model.tokenizer, prompt) for prompt in request.prompts]

@@ -8,7 +8,8 @@ from flax import nnx
 
 from ssd_jax.config.rules import refuse_conflicts
 from ssd_jax.config.sections import Config, SampleConfig
-from ssd_jax.data.targets import parse_target
+from ssd_jax.data.target_files import as_targets
+from ssd_jax.data.targets import check_controls, parse_target
 from ssd_jax.families.base import BaseFamily, warn_of_idle
 from ssd_jax.families.embedding import health, schedule
 from ssd_jax.families.embedding.bound import VariationalBound
@@ -19,21 +20,19 @@ from ssd_jax.families.embedding.network import Denoiser
 from ssd_jax.families.embedding.objective import EmbeddingObjective
 from ssd_jax.families.embedding.process import EmbeddingProcess
 from ssd_jax.families.embedding.sampler import EmbeddingSampler
+from ssd_jax.families.family import Model, Request, TrainingStart
 from ssd_jax.families.transitions import custom_transition
 from ssd_jax.guidance.gradient import first_states
 from ssd_jax.nn.weights import Weights
 from ssd_jax.protocols import (
-    AnySampler,
+    Blocks,
     Codec,
-    GenerationRequest,
     Guidance,
     LikelihoodBound,
-    Model,
     NextTokenModel,
     Objective,
     Process,
     Sampler,
-    TrainingStart,
 )
 from ssd_jax.storage.card import CardText
 from ssd_jax.storage.export import Export
@@ -110,12 +109,19 @@ class EmbeddingFamily(BaseFamily):
     def diagnose(self, model: Callable[[], Model], samples: Sequence[str]) -> Iterable[str]:
         return health.symptoms(model().network, samples)
 
-    def check_request(self, model: Model, request: GenerationRequest) -> GenerationRequest:
+    def check_request(self, model: Model, request: Request) -> Request:
         """A template becomes a target, and each target gets an empty prompt and its classifiers."""
-        (require, ban, length, template), targets = request.constraints, request.targets
+        (require, ban, length, template), controls = (
+            request.constraints,
+            check_controls(request.control),
+        )
+        targets = [] if request.targets is None else as_targets(request.targets, controls)
         has_targets = targets or template is not None
         refuse_conflicts(
             {
+                "control picks parts of targets, so it needs some (--targets).": (
+                    controls and not targets and (controls != ("infill",) or template is None)
+                ),
                 "require, ban and length are SSD-LM's and an autoregressive model's. "
                 "A Diffusion-LM takes a template, or targets such as food=Japanese or length=20.": (
                     require or ban or length
@@ -130,11 +136,11 @@ class EmbeddingFamily(BaseFamily):
                     has_targets and any(request.prompts)
                 ),
                 "With a target, set the length in it, as length=20.": (
-                    has_targets and "max_new_tokens" in request.chosen
+                    has_targets and "max_new_tokens" in request.changed
                 ),
                 "A classifier of text can't steer a Diffusion-LM, whose latents it doesn't know. "
                 "Give targets instead, or rank by it with a strength of 0 and best_of.": any(
-                    guide.text_scorer and guide.steers for guide in request.guides
+                    guide.text_score and guide.steers for guide in request.guides
                 ),
             }
         )
@@ -152,11 +158,11 @@ class EmbeddingFamily(BaseFamily):
     def sampler(self, model: Model, settings: SampleConfig) -> Sampler:
         return EmbeddingSampler.create(model.network, model.tokenizer, settings, model.responds)
 
-    def codec(self, model: Model, request: GenerationRequest, sampler: AnySampler) -> Codec:
+    def codec(self, model: Model, request: Request, blocks: Blocks) -> Codec:
         return (SequenceResponseCodec if model.responds else SequenceCodec)(model, request)
 
     def guidance(
-        self, model: Model, request: GenerationRequest, sampler: AnySampler
+        self, model: Model, request: Request, blocks: Blocks
     ) -> list[tuple[Guidance, Any]]:
         if not (guides := [each for each in request.guides if each.steers]):
             return []

@@ -2,55 +2,40 @@
 
 import dataclasses
 import logging
-from collections.abc import Collection, Sequence
 
 from flax import nnx
 
 from ssd_jax.config.rules import refuse_conflicts
-from ssd_jax.config.sections import Config, SampleConfig
-from ssd_jax.families.base import TextFamily, warn_of_idle
+from ssd_jax.config.sections import OF_DIFFUSION, Config, SampleConfig
+from ssd_jax.families.base import TextFamily
+from ssd_jax.families.family import Model, Request, TrainingStart
+from ssd_jax.families.simplex.drafts import DiffusionDrafts
 from ssd_jax.families.simplex.network import Denoiser
 from ssd_jax.families.simplex.objective import SimplexObjective
 from ssd_jax.families.simplex.process import SimplexProcess
 from ssd_jax.families.simplex.sampler import SimplexSampler
 from ssd_jax.families.simplex.schedule import schedule_of
-from ssd_jax.families.simplex.verifier import VerifyingSampler
 from ssd_jax.families.text_codec import check_block_size
 from ssd_jax.families.transitions import custom_transition
-from ssd_jax.guidance.guide import GuideSpec
 from ssd_jax.nn.weights import Weights
-from ssd_jax.protocols import (
-    AnySampler,
-    GenerationRequest,
-    Model,
-    NextTokenModel,
-    Objective,
-    Process,
-    TrainingStart,
-)
+from ssd_jax.protocols import Drafts, NextTokenModel, Objective, Process, Sampler
 from ssd_jax.storage.card import CardText
 from ssd_jax.storage.stored import StoredModel
 from ssd_jax.utils.errors import InputError
 
 log = logging.getLogger(__name__)
 
-_OF_DIFFUSION = ("steps", "block_size", "placement", "noise", "early_exit", "transition")
-_HEAD_MODES = ("verify", "next_token")
 _WHY_NO_HEAD = (
     "this SSD-LM has no next-token head, since its diffusion.next_token_weight is 0. To add one, "
     "train a new run with a causal context, a weight above 0, and this model as model.init_from."
 )
 
 
-def _with_modes(settings: SampleConfig, modes: Collection[str]) -> SampleConfig:
-    return dataclasses.replace(settings, verify="verify" in modes, next_token="next_token" in modes)
-
-
 def _uses_head(settings: SampleConfig) -> bool:
     return settings.verify or settings.next_token
 
 
-def _warn_of_sliding(model: Model, request: GenerationRequest) -> None:
+def _warn_of_sliding(model: Model, request: Request) -> None:
     longest = max(map(len, model.tokenizer.encode(request.prompts)), default=0)
     if 1 + longest + request.settings.max_new_tokens > (window := model.config.model.max_length):
         log.warning(
@@ -64,7 +49,13 @@ class SimplexFamily(TextFamily):
 
     name = "ssd-lm"
     sections = ("diffusion",)
-    sample_settings = (*TextFamily.sample_settings, *_OF_DIFFUSION, *_HEAD_MODES, "draft_length")
+    sample_settings = (
+        *TextFamily.sample_settings,
+        *OF_DIFFUSION,
+        "verify",
+        "next_token",
+        "draft_length",
+    )
     unused_fields = ()
     pretrained_tasks = ("masked LM", "causal LM")
     other_bases = ("autoregressive",)
@@ -91,20 +82,6 @@ class SimplexFamily(TextFamily):
         is_diffusion_lms = settings.transition in ("ddpm", "ddim")
         return super().unused_settings(settings) | ({"transition"} if is_diffusion_lms else set())
 
-    def resolve_settings(
-        self, settings: SampleConfig, chosen: Collection[str], guides: Sequence[GuideSpec]
-    ) -> SampleConfig:
-        if asked := [mode for mode in _HEAD_MODES if mode in chosen and getattr(settings, mode)]:
-            return _with_modes(settings, asked)
-        asks_for_diffusion = set(chosen) & {"verify", *_OF_DIFFUSION}  # verify is false here
-        needs_blocks = any(x.needs_blocks for x in guides) or settings.projection == "multi_hot"
-        if asks_for_diffusion or needs_blocks:
-            return _with_modes(settings, ())
-        if guides and settings.verify and "draft_length" not in chosen:
-            # The text is the same, and rows that keep in step share their classifier's passes.
-            return _with_modes(settings, ["next_token"])
-        return settings
-
     def check_settings(self, config: Config, settings: SampleConfig) -> None:
         check_block_size("block_size", settings.block_size, config.model.max_length)
         is_sparse = settings.noise == "sparse"
@@ -129,15 +106,9 @@ class SimplexFamily(TextFamily):
             }
         )
 
-    def check_request(self, model: Model, request: GenerationRequest) -> GenerationRequest:
-        if _uses_head(request.settings):
-            warn_of_idle(request, _OF_DIFFUSION, "with verify or next_token")
-            if not all(guide.has_default_steps for guide in request.guides):
-                log.warning("A guide's during and every don't apply with verify or next_token.")
-            if model.config.model.freezes_head:
-                _warn_of_sliding(model, request)
-        if not request.settings.verify:
-            warn_of_idle(request, ["draft_length"], "without verify")
+    def check_request(self, model: Model, request: Request) -> Request:
+        if _uses_head(request.settings) and model.config.model.freezes_head:
+            _warn_of_sliding(model, request)
         return super().check_request(model, request)
 
     def network(self, config: Config, vocab_size: int, rngs: nnx.Rngs) -> nnx.Module:
@@ -152,7 +123,9 @@ class SimplexFamily(TextFamily):
     def start(self, config: Config, resumed: StoredModel | None) -> TrainingStart:
         start = super().start(config, resumed)
         if start.sample and not config.diffusion.next_token_weight:
-            return start._replace(sample=_with_modes(start.sample, ()))
+            return start._replace(
+                sample=dataclasses.replace(start.sample, verify=False, next_token=False)
+            )
         return start
 
     def adapt_weights(self, config: Config, theirs: Config, weights: Weights) -> Weights:
@@ -179,10 +152,11 @@ class SimplexFamily(TextFamily):
             weights = {name: x for name, x in weights.items() if not name.startswith("drafter.")}
         return weights
 
-    def sampler(self, model: Model, settings: SampleConfig) -> AnySampler:
-        if _uses_head(settings):
-            return VerifyingSampler.create(model.network, settings)
+    def sampler(self, model: Model, settings: SampleConfig) -> Sampler:
         return SimplexSampler.create(model.network, settings)
+
+    def drafts(self, model: Model) -> Drafts:
+        return DiffusionDrafts(model.network, model.network.pure_noise())
 
     def next_token_model(self, model: Model) -> NextTokenModel:
         if not model.config.diffusion.next_token_weight:

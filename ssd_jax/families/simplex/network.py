@@ -12,7 +12,7 @@ from ssd_jax.families.simplex.drafter import Drafter
 from ssd_jax.families.simplex.sparse import SparseProbs, is_sparse, likeliest
 from ssd_jax.nn import masks
 from ssd_jax.nn.adapters import Adapter
-from ssd_jax.nn.attention import Cache, write_cache
+from ssd_jax.nn.attention import Cache
 from ssd_jax.nn.heads import MaskedLMHead, OutputHead
 from ssd_jax.nn.layers import project, table
 from ssd_jax.nn.transformer import Transformer
@@ -82,13 +82,11 @@ class Denoiser(nnx.Module):
             return None
         return self.encode_causally(context, dropout_key, positions)[1]
 
-    def extend(self, cache: Cache, tokens: Int[Array, " block"], start: Int[Array, ""]) -> Cache:
-        """Adds clean tokens to a cache that holds `start` of them."""
-        size, capacity = len(tokens), cache[0].keys.shape[1]
-        mask = jnp.hstack([masks.prefixes(jnp.full(size, start), capacity), masks.causal(size)])
-        x, adapted = self.word_table[tokens], self.model.adapt_context
-        _, new = self.transformer(x, start + jnp.arange(size), mask, cache, adapted=adapted)
-        return write_cache(cache, new, start)
+    def extend(
+        self, cache: Cache, tokens: Int[Array, " new"], start: Int[Array, ""]
+    ) -> tuple[Float[Array, "new width"], Cache]:
+        x = self.word_table[tokens]
+        return self.transformer.extend(cache, x, start, self.model.adapt_context)
 
     @property
     def _simplex_rows(self) -> Float[Array, "vocab width"]:

@@ -5,7 +5,6 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from ssd_jax.families.simplex.schedule import Levels
-from ssd_jax.utils.normals import standard_normal
 
 
 def to_simplex(chosen: Bool[Array, "*lead vocab"], scale: float) -> Float[Array, "*lead vocab"]:
@@ -19,7 +18,7 @@ def one_hot(tokens: Int[Array, "*lead"], vocab_size: int) -> Bool[Array, "*lead 
 
 def unit_noise(key: PRNGKeyArray, shape: tuple[int, ...]) -> Float[Array, "*shape"]:
     """Draws standard normals, always in float32: softmax(x_t) needs tails that bfloat16 lacks."""
-    return standard_normal(key, shape)
+    return jax.random.normal(key, shape, jnp.float32)
 
 
 def add_noise(

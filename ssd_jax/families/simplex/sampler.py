@@ -97,7 +97,7 @@ class SimplexSampler(struct.PyTreeNode):
         starts = context.lengths - self.block_size
         columns = starts[:, None] + jnp.arange(self.block_size)[None, :]
         block = jnp.take_along_axis(context.tokens, columns, axis=1, mode="clip")
-        return jax.vmap(self.network.extend)(earlier, block, starts)
+        return jax.vmap(self.network.extend)(earlier, block, starts)[1]
 
     def init(self, keys: Key[Array, " batch"]) -> BlockState:
         network, tokens = self.network, jnp.zeros((len(keys), self.block_size), jnp.int32)

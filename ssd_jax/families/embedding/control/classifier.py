@@ -13,10 +13,10 @@ from ssd_jax.config.sections import Config
 from ssd_jax.data.targets import Target
 from ssd_jax.families.embedding.control.network import TABLE, classifier_template
 from ssd_jax.families.embedding.control.tasks import TASK_OF, TASKS
+from ssd_jax.families.family import Model
 from ssd_jax.guidance.guide import Draft, Guide, GuideSpec, from_classifier, spec_of
 from ssd_jax.nn.weights import with_stored_weights
 from ssd_jax.parallel import own_shards
-from ssd_jax.protocols import Model
 from ssd_jax.storage.card import CardText
 from ssd_jax.storage.export import Export, write_export
 from ssd_jax.storage.locate import find_model, read_companion
@@ -91,7 +91,7 @@ def as_guide(classifier: LatentClassifier, targets: Sequence[Target]) -> GuideSp
         rows.append(np.append(own.tree_weight if is_tree else own.weight, asked))
     params, entries = classifier._network, np.array(rows, "float32")
     guide = Guide(_score, params=params, targets=entries, weight=classifier._weight)
-    return spec_of(from_classifier(guide, lambda: checksum(classifier._stored.weights)))
+    return spec_of(from_classifier(guide, checksum=lambda: checksum(classifier._stored.weights)))
 
 
 def for_targets(

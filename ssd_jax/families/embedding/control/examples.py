@@ -17,7 +17,7 @@ from ssd_jax.data.text_files import check_size
 from ssd_jax.data.tokenizer import Tokenizer
 from ssd_jax.families.embedding.control.network import classifier_template
 from ssd_jax.families.embedding.control.tasks import TASKS
-from ssd_jax.protocols import Model
+from ssd_jax.families.family import Model
 from ssd_jax.utils.errors import InputError
 
 log = logging.getLogger(__name__)

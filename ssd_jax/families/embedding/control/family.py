@@ -9,7 +9,8 @@ from ssd_jax.families.embedding.control import classifier
 from ssd_jax.families.embedding.control.examples import labelled_data
 from ssd_jax.families.embedding.control.network import TABLE, ClassifierObjective, LatentNetwork
 from ssd_jax.families.embedding.network import Denoiser
-from ssd_jax.protocols import Objective, TrainingStart
+from ssd_jax.families.family import TrainingStart
+from ssd_jax.protocols import Objective
 from ssd_jax.storage.export import Export
 from ssd_jax.storage.locate import read_model
 from ssd_jax.storage.stored import StoredModel

@@ -11,8 +11,9 @@ from jaxtyping import Array, Float, Int
 from ssd_jax.config.sections import SampleConfig
 from ssd_jax.families.embedding.network import Embeddings
 from ssd_jax.families.embedding.sampler import LatentPrediction
-from ssd_jax.guidance.gradient import GradientGuidance, GuideState
-from ssd_jax.guidance.guide import Draft, GuideSpec
+from ssd_jax.guidance.gradient import BoundGuide, GradientGuidance, GuideState
+from ssd_jax.guidance.guide import Draft, GuideSpec, value_of
+from ssd_jax.guidance.rules import PaperRule
 from ssd_jax.protocols import Step
 from ssd_jax.utils.errors import InputError
 
@@ -60,18 +61,22 @@ class LatentGuidance(GradientGuidance):
     def create(
         cls, specs: Sequence[GuideSpec], embeddings: Embeddings, settings: SampleConfig
     ) -> Self:
-        if any(spec.strength is not None for spec in specs):
-            raise InputError("A guide of a Diffusion-LM takes a weight, and not a strength.")
         guides = []
-        for guide in (spec.bind(settings.steps, default_scale=1.0) for spec in specs):
-            # The last step's prediction is the result, so there is nothing after it to move.
-            active = jnp.asarray(guide.active).at[-1].set(False)
+        for spec in specs:
+            has_weight = isinstance(spec.rule, PaperRule)
+            if not (has_weight or spec.has_default_rule):
+                raise InputError(
+                    "A guide of a Diffusion-LM takes a weight, and no strength or rule."
+                )
+            active = spec.steps_of(settings.steps)
+            active[-1] = False  # the last step's prediction is the result, so nothing follows it
             if not active.any():
                 raise InputError(
                     "Guides and classifiers act between two steps. Set steps to 2 or more, "
                     "and start a guide's range before the last step."
                 )
-            guides.append(guide.replace(active=active))
+            weight = jnp.float32(spec.scale if has_weight else 1)
+            guides.append(BoundGuide(spec.params, weight, active, spec.score))
         return cls(tuple(guides), embeddings, Adagrad.create(settings))
 
     def __call__(
@@ -101,7 +106,9 @@ class LatentGuidance(GradientGuidance):
             probs, total = jax.nn.softmax(self.embeddings.rounding(x))[:, :-1], jnp.float32(0)
             for guide, target in zip(self.guides, targets, strict=True):
                 draft = Draft(probs, known[:0], jnp.int32(0), time, guide.params, target, x)
-                total += jnp.asarray(guide.active)[number] * guide.scale * guide.value(draft)
+                total += (
+                    jnp.asarray(guide.active)[number] * guide.scale * value_of(guide.score, draft)
+                )
             return total
 
         moved = self.adagrad.maximize(score, x_s, mean, deviation)

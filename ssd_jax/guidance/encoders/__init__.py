@@ -1,0 +1,1 @@
+"""Pretrained classifiers and embedders, as guides, as rewards and as judges."""

@@ -1,0 +1,1 @@
+"""Required words, banned words, lengths and templates."""

@@ -1,0 +1,105 @@
+"""Projects a block onto the texts that an automaton accepts.
+
+The network predicts each position on its own. A backward pass over the block sums the probability
+of all the ways to go on from each state, and a forward pass then picks each token given the ones
+before it. So every step's block obeys the rules, and the next step fits the other words round it.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int, Key, PRNGKeyArray
+
+from ssd_jax.guidance.lexical.patterns import DONE, START
+from ssd_jax.guidance.projection import Choice, TokenPrediction
+from ssd_jax.protocols import Step
+
+# The penalty, in nats, for each required token that a block leaves to later ones. It grows with
+# each free token, or a word that is seldom likely would be put off until the text had ended.
+_FIRST_COST, _COST_PER_FREE_TOKEN, _MOST_COST = 3.0, 0.25, 12.0
+
+
+class ConstraintGuidance(NamedTuple):
+    """An automaton on tokens. A sample's guidance state is its state in the automaton."""
+
+    kinds: Int[Array, " vocab"]  # each token's class; those of a kind have the same transitions
+    moves: Int[Array, "3 states kinds"]  # next states: before `limits`, between them, and after
+    limits: Int[Array, "2"]  # the least and the greatest length, in tokens
+    can_finish: Bool[Array, "written states"]  # whether a text can still meet every rule from there
+    owed: Float[Array, " states"]  # the fewest tokens that lead from there to meeting the rules
+    late_cost: Float[Array, ""]  # of not ending the text when under half a block is left
+
+    @property
+    def last_step(self) -> int:
+        return -1
+
+    def __call__(
+        self, prediction: TokenPrediction, step: Step, state: Int[Array, " batch"]
+    ) -> tuple[TokenPrediction, Int[Array, " batch"]]:
+        project_rows = jax.vmap(functools.partial(self.project, prediction.projection))
+        logits, choice = project_rows(step.written, state, prediction.logits, prediction.keys)
+        return prediction._replace(logits=logits, forced=prediction.checked(choice)), state
+
+    def advance(
+        self,
+        state: Int[Array, " batch"],
+        written: Int[Array, " batch"],
+        tokens: Int[Array, "batch block"],
+        counts: Int[Array, " batch"],
+    ) -> Int[Array, " batch"]:
+        def read(position: Array, at: Array) -> Array:
+            moved = self.moves[self._stage(written + position), at, self.kinds[tokens[:, position]]]
+            return jnp.where(position < counts, moved, at)
+
+        return jax.lax.fori_loop(0, tokens.shape[1], read, state)
+
+    def project(
+        self,
+        project: Callable[[Float[Array, " vocab"], PRNGKeyArray], Choice],
+        written: Int[Array, ""],
+        state: Int[Array, ""],
+        logits: Float[Array, "block vocab"],
+        keys: Key[Array, " block"],
+    ) -> tuple[Float[Array, "block vocab"], Choice]:
+        """Returns one row's logits under the constraints, and what `project` picks from them."""
+        stages = self._stage(written + jnp.arange(len(logits)))
+
+        def backward(future: Array, position: tuple[Array, Array]) -> tuple[Array, Array]:
+            stage, mass = position
+            return jax.nn.logsumexp(mass[None, :] + future[self.moves[stage]], axis=1), future
+
+        def forward(at: Array, position: tuple[Array, ...]) -> tuple[Array, Any]:
+            stage, future, free, key = position
+            ruled = free + future[self.moves[stage, at]][self.kinds]
+            choice = project(ruled, key)
+            return self.moves[stage, at, self.kinds[choice.tokens]], (ruled, choice)
+
+        masses = jax.vmap(self._log_mass)(logits)
+        final = self._final_log_weights(written, state, len(logits))
+        _, futures = jax.lax.scan(backward, final, (stages, masses), reverse=True)
+        return jax.lax.scan(forward, state, (stages, futures, logits, keys))[1]
+
+    def _stage(self, places: Int[Array, " n"]) -> Int[Array, " n"]:
+        """The index into `moves` for each position: how many of `limits` it has reached."""
+        return (places[:, None] >= self.limits[None, :]).sum(axis=1)
+
+    def _final_log_weights(
+        self, written: Int[Array, ""], state: Int[Array, ""], size: int
+    ) -> Float[Array, " states"]:
+        """The log weight of ending the block in each state."""
+        after, most = written + size, self.limits[1]
+        is_late = (most - after < size / 2) & (jnp.arange(len(self.owed)) != DONE)
+        free = after - (self.owed[START] - self.owed[state])
+        cost = jnp.clip(_FIRST_COST + _COST_PER_FREE_TOKEN * free, _FIRST_COST, _MOST_COST)
+        costs = cost * self.owed + self.late_cost * is_late
+        return jnp.where(self.can_finish[jnp.minimum(after, most + 1)], -costs, -jnp.inf)
+
+    def _log_mass(self, logits: Float[Array, " vocab"]) -> Float[Array, " kinds"]:
+        """The log-sum-exp of the logits of each kind of token."""
+        count = self.moves.shape[-1]
+        best = jax.ops.segment_max(logits, self.kinds, count)
+        scaled = jnp.exp(logits - best[self.kinds])
+        return best + jnp.log(jax.ops.segment_sum(scaled, self.kinds, count))

@@ -1,0 +1,277 @@
+"""Turns `generate`'s arguments into a decoder, guidance and searches. Only this module infers.
+
+It goes by the arguments' values, so a setting at the model's own value changes nothing.
+"""
+
+import dataclasses
+import logging
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from ssd_jax.config.rules import between, check_value, refuse_conflicts, updated
+from ssd_jax.config.sections import OF_DIFFUSION, Config, SampleConfig
+from ssd_jax.families.family import Family, Model, Request
+from ssd_jax.guidance.gradient import GradientCheck, tokens_per_gradient
+from ssd_jax.guidance.guide import GuideSpec
+from ssd_jax.guidance.projection import GumbelProjection
+from ssd_jax.guidance.rules import PaperRule
+from ssd_jax.nn.few_positions import for_few_positions
+from ssd_jax.nn.padding import bucket
+from ssd_jax.nn.precision import with_matrices_as
+from ssd_jax.sampling.batching import Writer
+from ssd_jax.sampling.decoders.classifier_free import ClassifierFree
+from ssd_jax.sampling.decoders.diffusion import Diffusion
+from ssd_jax.sampling.decoders.next_token import NextToken
+from ssd_jax.sampling.loop import Decoder
+from ssd_jax.sampling.request import SearchRequest, check_request
+from ssd_jax.sampling.search.base import BestOf, Retry, Search
+from ssd_jax.sampling.search.driver import Stage
+from ssd_jax.sampling.search.particles import Particles
+from ssd_jax.sampling.search.scores import Scorer
+from ssd_jax.utils.errors import InputError
+
+log = logging.getLogger(__name__)
+
+_MAX_CANDIDATES = 10**7
+_DEFAULT_PARTICLES = 16
+_GUIDED_ATTEMPTS, _CONSTRAINED_ATTEMPTS = 8, 16  # an attempt with a gradient costs far more
+_HEAD_MODES = "verify", "next_token"
+
+
+class Plan(NamedTuple):
+    model: Model
+    request: Request
+    writer: Writer
+    scorer: Scorer
+    stages: tuple[Stage, ...]  # each chooses among what the next one finds
+
+    @property
+    def candidates(self) -> int:
+        """The rows that one attempt at a sample takes."""
+        return math.prod(stage.size for stage in self.stages)
+
+
+def make_plan(model: Model, prompts: str | Sequence[str] = "", **arguments: Any) -> Plan:
+    """Takes `generate`'s arguments, and refuses whatever is wrong with them."""
+    return plan_of(model, *check_request(model, prompts, **arguments))
+
+
+def plan_of(model: Model, request: Request, asked: SearchRequest) -> Plan:
+    request = model.family.check_request(model, _with_decoder(model, request))
+    scorer = _scorer(model, request, asked)
+    stages = _stages(model, request, asked, scorer)
+    request = _widened(request, stages) if asked.rewards else request
+    writer = _writer(model, request, stages)
+    return Plan(model, request, writer, scorer._replace(codec=writer.codec), stages)
+
+
+def check_settings(family: Family, config: Config, settings: SampleConfig) -> None:
+    """Refuses the sampling settings that the family, or the way it was trained, rules out."""
+    family.check_settings(config, settings)
+    refuse_conflicts(
+        {
+            "cfg_scale needs a model that was trained with data.prompt_dropout above 0.": (
+                settings.cfg_scale != 1 and not config.data.prompt_dropout
+            ),
+            "A model of pairs writes one response, so it needs stop_at_end=true.": (
+                config.data.prompt_column and not settings.stop_at_end
+            ),
+        }
+    )
+
+
+# The decoder
+
+
+def settings_with(
+    own: SampleConfig, named: Mapping[str, Any], guides: Sequence[GuideSpec] = ()
+) -> SampleConfig:
+    """A model's own settings with the `named` ones. Its head gives way to what needs diffusion."""
+    settings = updated(own, named)
+    modes = [mode for mode in _HEAD_MODES if named.get(mode)]
+    if modes or _of_diffusion(own, settings, guides) or any(x.is_for_blocks for x in guides):
+        return updated(settings, {mode: mode in modes for mode in _HEAD_MODES})
+    return settings
+
+
+def _of_diffusion(
+    own: SampleConfig, settings: SampleConfig, guides: Sequence[GuideSpec]
+) -> list[str]:
+    """What the request asks for that only diffusion can do."""
+    asked = [name for name in OF_DIFFUSION if getattr(settings, name) != getattr(own, name)]
+    asked += ["multi_hot"] * (settings.projection == "multi_hot")
+    return asked + ["a guide's during and every"] * any(x.has_own_steps for x in guides)
+
+
+def _with_decoder(model: Model, request: Request) -> Request:
+    family, own, named = model.family, model.config.sample, request.named
+    if unused := sorted(request.changed & family.unused_settings(request.settings)):
+        listed = " or ".join(f"{name}={named[name]}" for name in unused)
+        raise InputError(f"This model is {family.name}, and has no setting {listed}.")
+    if "max_new_tokens" in request.changed and request.constraints.length is not None:
+        raise InputError("Give length or max_new_tokens, not both.")
+    settings = settings_with(own, named, request.guides)
+    check_settings(family, model.config, settings)
+    if _chooses_head(model, settings):
+        mode = "verify" if settings.verify else "next_token"
+        if asked := _of_diffusion(own, settings, request.guides):
+            raise InputError(
+                f"Only diffusion takes {' or '.join(asked)}. For diffusion, give --{mode} false "
+                f"({mode}=False)."
+            )
+        if idle := sorted(named.keys() & {*OF_DIFFUSION}):
+            log.warning(
+                f"The next-token head writes this, since the model's own value of {idle[0]} "
+                f"changes nothing. For diffusion, add --{mode} false ({mode}=False)."
+            )
+    if "draft_length" in request.changed and not settings.verify:
+        if not settings.next_token:
+            raise InputError("draft_length is for drafts. Add --verify true (verify=True).")
+        log.warning("draft_length doesn't apply with next_token, which makes no drafts.")
+    return dataclasses.replace(request, settings=settings)
+
+
+def _chooses_head(model: Model, settings: SampleConfig) -> bool:
+    return (settings.verify or settings.next_token) and "verify" in model.family.sample_settings
+
+
+def _decoder(model: Model, settings: SampleConfig, pause: int | None, rows: int) -> Decoder:
+    """`pause` is the tokens between resamplings, if there are any."""
+    family, classifier_free = model.family, ClassifierFree()
+    if settings.cfg_scale != 1 and family.continues_text:  # any other applies it by itself
+        classifier_free = ClassifierFree(jnp.float32(settings.cfg_scale), model.tokenizer.start_id)
+    if not _chooses_head(model, settings) and (sampler := family.sampler(model, settings)):
+        return Diffusion(sampler, classifier_free, bool(pause and pause < sampler.block_size))
+
+    length = settings.draft_length if settings.verify and _chooses_head(model, settings) else 0
+    length = min(length, pause - 1) if pause else length  # no draft is accepted past a pause
+    positions = -(-rows // jax.device_count()) * (2 * (length + 1) if length else 1)
+    model = dataclasses.replace(model, network=for_few_positions(model.network, positions))
+    drafts, projection = family.drafts(model) if length else None, GumbelProjection.create(settings)
+    return NextToken(family.next_token_model(model), projection, drafts, length, classifier_free)
+
+
+def _writer(model: Model, request: Request, stages: Sequence[Stage]) -> Writer:
+    count, candidates = len(request.prompts), math.prod(stage.size for stage in stages)
+    most = _MAX_CANDIDATES // max(count, 1) // candidates
+    check_value("num_samples", request.num_samples, int, between(1, most))
+    if any(x.targets is not None and x.targets.shape[:1] != (count,) for x in request.guides):
+        raise InputError(f"A guide's targets need an entry for each of {count} prompts.")
+    pause = stages[-1].resample_every if stages else None
+    together = stages[-1].size if pause else 1
+    groups = bucket(max(count * request.num_samples * candidates // together, 1))
+    rows = min(groups, max(request.batch_size // together, 1)) * together
+
+    network = with_matrices_as(model.network, model.config.model.dtype)
+    model, family = dataclasses.replace(model, network=network), model.family
+    decoder = _decoder(model, request.settings, pause, rows)
+    guided = family.guidance(model, request, decoder)
+    period = max((tokens_per_gradient(x, decoder) for x in request.guides if x.steers), default=1)
+    return Writer(
+        codec=family.codec(model, request, decoder),
+        decoder=decoder,
+        guidance=tuple(guidance for guidance, _ in guided),
+        guidance_states=tuple(state for _, state in guided),
+        seed=request.seed,
+        batch_size=rows,
+        # Drafts let rows drift apart, and a classifier costs least when it runs for all at once.
+        align_every=period if period > 1 and decoder.name == "verified" else None,
+        inspect=GradientCheck(request.guides),
+    )
+
+
+# The searches
+
+
+def _scorer(model: Model, request: Request, asked: SearchRequest) -> Scorer:
+    guides = {f"guide_{n}": guide for n, guide in enumerate(request.guides, start=1)}
+    is_steered = request.constraints.forces_words or any(x.steers for x in request.guides)
+    return Scorer(
+        codec=None,  # type: ignore[arg-type]
+        model=model,
+        rewards=asked.rewards,
+        encoders={name: x.text_score for name, x in guides.items() if x.text_score},
+        checked=[name for name, x in guides.items() if x.has_goal and x.steers],
+        checks_fluency=is_steered and model.has_next_token_probabilities,
+        max_surprise=(asked.search or Search()).max_surprise,
+    )
+
+
+def _stages(
+    model: Model, request: Request, asked: SearchRequest, scorer: Scorer
+) -> tuple[Stage, ...]:
+    rewards, best_of, rank_by, particles, resample_every, attempts, own = asked
+    settings, can_check = request.settings, bool(scorer.checked or scorer.checks_fluency)
+    # Greedy diffusion still has its noise.
+    diffuses = "steps" in model.family.sample_settings and not _chooses_head(model, settings)
+    is_greedy = not diffuses and (settings.temperature == 0 or settings.projection == "greedy")
+
+    given = "reward" if rewards else "classifier" if scorer.encoders else None
+    ranking = rank_by or given or "mbr"
+    if particles is None:
+        particles = _DEFAULT_PARTICLES if rewards and (best_of == 1 or ranking != "reward") else 1
+    if attempts is None:
+        steering = [guide for guide in request.guides if guide.steers]
+        attempts = _GUIDED_ATTEMPTS if steering else _CONSTRAINED_ATTEMPTS
+        is_as_published = any(isinstance(guide.rule, PaperRule) for guide in steering)
+        if is_as_published or is_greedy or particles > 1 or not can_check:
+            attempts = 1
+    refuse_conflicts(
+        {
+            "rank_by needs candidates to rank: set best_of to 2 or more.": rank_by and best_of == 1,
+            "To rank by rewards, give some.": rank_by == "reward" and not rewards,
+            "To rank by a classifier, give one. A Guide of your own scores one block, and not a "
+            "finished text, so give rank_by a function of a list of texts instead.": (
+                rank_by == "classifier" and not scorer.encoders
+            ),
+            "Rewards choose among texts. Set particles or best_of to 2 or more.": (
+                rewards and particles == 1 and (best_of == 1 or ranking != "reward")
+            ),
+            "Particles need something to choose by. Give rewards or a classifier. With a "
+            "next-token head, a template, required words or a guide will also do.": (
+                particles > 1 and not (given or can_check)
+            ),
+            "resample_every is for particles. Set particles to 2 or more.": (
+                resample_every and particles == 1
+            ),
+            f"A model of the family {model.family.name} writes all of a text at once, so it takes "
+            "no resample_every.": resample_every and not model.family.continues_text,
+            "Give attempts or particles, not both.": attempts > 1 and particles > 1,
+            "attempts draws a steered sample again if it fails a check. That needs a classifier's "
+            "guide, or a next-token head and any guide, template or required words.": (
+                attempts > 1 and not can_check
+            ),
+            "The candidates would all be the same, since this decoding is greedy.": (
+                is_greedy and max(best_of, particles, attempts) > 1
+            ),
+        }
+    )
+    every = (resample_every or 1) if model.family.continues_text else None
+    stages = {
+        "best_of": Stage(BestOf(), ranking, size=best_of),
+        "attempts": Stage(Retry(), given or "fluency", attempts=attempts),
+        "particles": Stage(Particles(), given or "fluency", particles, resample_every=every),
+    }
+    for name, stage in stages.items():
+        if isinstance(own, type(stage.search)):
+            if stage.size == stage.attempts == 1:
+                raise InputError(
+                    f"This search has nothing to choose from. Set {name} to 2 or more."
+                )
+            stages[name] = stage._replace(search=own)
+    return tuple(stage for stage in stages.values() if stage.size > 1 or stage.attempts > 1)
+
+
+def _widened(request: Request, stages: Sequence[Stage]) -> Request:
+    """Loosens the model's own min-p and top-p, which cut the rare tokens that a reward may need."""
+    search, _, size, _, resample_every = stages[-1]
+    is_users = request.changed & {"min_p", "top_p"}
+    if is_users or not (isinstance(search, Particles) and resample_every):
+        return request
+    settings, factor = request.settings, size**search.widening
+    wider = {"min_p": settings.min_p / factor, "top_p": 1 - (1 - settings.top_p) / factor}
+    return dataclasses.replace(request, settings=updated(settings, wider))

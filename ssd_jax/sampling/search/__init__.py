@@ -1,0 +1,1 @@
+"""The searches, which choose among several candidates for one sample."""
