@@ -50,7 +50,8 @@ Program = tuple[Any, tuple[Any, ...], int]  # a jitted function, its arguments, 
 
 def _config(setting: Setting, layers: int) -> Config:
     config = config_of(setting, setting.model._replace(layers=layers), muon=True)
-    return updated(config, {"diffusion": {"next_token_weight": 1.0}, "sample": {"early_exit": 0.1}})
+    heads = {"next_token_weight": 1.0, "joint_projection": True}
+    return updated(config, {"diffusion": heads, "sample": {"early_exit": 0.1}})
 
 
 def _zeros(template: Any) -> Any:

@@ -1,10 +1,7 @@
 """What the benchmarks on E2E share: small recipes, training for a set time, and scoring."""
 
 import argparse
-import functools
 import json
-import statistics
-import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -15,8 +12,6 @@ from ssd_jax.cli import prepare
 from ssd_jax.data.files import read_records
 from ssd_jax.evaluation.entries import Entry, read_entries
 from ssd_jax.evaluation.sweeps import Point, run_sweep
-
-_LOG_EVERY = 100
 
 
 def arguments(
@@ -38,7 +33,7 @@ def arguments(
 def recipe(name: str, trainset: Path) -> ConfigDict:
     """`name` is ours, head, published, diffusion-lm or autoregressive. All share a backbone.
 
-    `ours` is our diffusion recipe alone, and `head` adds the next-token head to it.
+    `ours` is our recipe with separate draws, and `head` adds the next-token head to it.
     """
     config = ssd_jax.load_config("e2e_diffusion_lm" if name == "diffusion-lm" else "e2e")
     config.data.path = str(trainset)
@@ -48,8 +43,10 @@ def recipe(name: str, trainset: Path) -> ConfigDict:
     config.sample.update(max_new_tokens=24, top_p=0.9)
     if name == "autoregressive":
         config.model.family = name
+    if name == "head":
+        config.diffusion.joint_projection = False
     if name == "ours":
-        config.diffusion.next_token_weight = 0.0
+        config.diffusion.update(next_token_weight=0.0, joint_projection=False)
     if name == "published":
         config.diffusion.update(
             ssd_jax.load_config("ssdlm_paper").diffusion.to_dict(), block_size=8
@@ -58,66 +55,23 @@ def recipe(name: str, trainset: Path) -> ConfigDict:
     return config
 
 
-def _metrics(workdir: Path) -> list[dict[str, float]]:
-    path = workdir / "metrics.jsonl"
-    return list(map(json.loads, path.read_text().splitlines())) if path.exists() else []
-
-
-def _step_rates(workdir: Path) -> list[float]:
-    return [row["steps_per_second"] for row in _metrics(workdir)]
-
-
-def _minutes_spent(workdir: Path) -> float:
-    return sum(_LOG_EVERY / rate for rate in _step_rates(workdir)) / 60
-
-
-def _planned_steps(workdir: Path) -> int:
-    return json.loads((workdir / "run.json").read_text())["config"]["train"]["steps"]
-
-
-def _steps_in(minutes: float, rates: Sequence[float]) -> int:
-    return _LOG_EVERY * max(round(60 * minutes * statistics.median(rates) / _LOG_EVERY), 1)
-
-
-def _train_for(config: ConfigDict, minutes: float, workdir: Path) -> int:
-    """Trains for most of the time, and returns the number of steps that fills all of it.
-
-    The learning rate's decay needs that number from the start. A machine's speed drifts, so a
-    short trial gives a first estimate, and the run corrects it twice.
-    """
-    if (workdir / "run.json").exists():
-        steps = _planned_steps(workdir)
-    else:
-        config.train.update(steps=40, log_every=10)
-        with tempfile.TemporaryDirectory() as trial:
-            ssd_jax.fit(config, trial)
-            steps = _steps_in(minutes, _step_rates(Path(trial))[1:])
-    for share in (0.4, 0.75):
-        pause = _LOG_EVERY * int(share * steps / _LOG_EVERY)
-        if pause <= _LOG_EVERY * len(_metrics(workdir)):
-            continue
-        config.train.update(steps=steps, log_every=_LOG_EVERY)
-        ssd_jax.fit(config, workdir, callbacks=[functools.partial(_stop_at, pause)])
-        steps = pause + _steps_in(minutes - _minutes_spent(workdir), _step_rates(workdir))
-    return steps
-
-
-def _stop_at(step: int, progress: ssd_jax.TrainingProgress) -> None:
-    if progress.step >= step:
-        progress.stop()
+def _last_row(workdir: Path) -> dict[str, float]:
+    return json.loads((workdir / "metrics.jsonl").read_text().splitlines()[-1])
 
 
 def train(
     config: ConfigDict, minutes: float, workdir: Path, as_long_as: Path | None = None
 ) -> ssd_jax.LanguageModel:
     """Trains for `minutes`, or for as many steps as the run `as_long_as`, which costs the same."""
-    steps = _planned_steps(as_long_as) if as_long_as else _train_for(config, minutes, workdir)
-    config.train.update(steps=steps, log_every=_LOG_EVERY)
-    model, spent = ssd_jax.fit(config, workdir), _minutes_spent(workdir)
+    if as_long_as:
+        config.train.steps = _last_row(as_long_as)["step"]
+    else:
+        config.train.update(minutes=minutes, steps=10**7)
+    model, last = ssd_jax.fit(config, workdir), _last_row(workdir)
     size = sum(x.size for x in model.params.values())
-    print(f"{workdir.name}: {size:,} weights, {steps:,} steps, {spent:.1f} minutes")
-    last = _metrics(workdir)[-1].items()
-    print(*(f"{k} {x:.4f}" for k, x in last if "held_out" in k and "noise" not in k), flush=True)
+    print(f"{workdir.name}: {size:,} weights, {last['step']:,} steps")
+    scores = (f"{k} {x:.4f}" for k, x in last.items() if "held_out" in k and "noise" not in k)
+    print(*scores, flush=True)
     return model
 
 

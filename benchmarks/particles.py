@@ -47,7 +47,7 @@ def main() -> None:
     parser.add_argument("--goals", type=int, help="(default: all the rare ones)")
     parser.add_argument("--num_samples", type=int, default=1, help="for each goal")
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--diffusion", action="store_true", help="and not by the next-token head")
+    parser.add_argument("--next_token", action="store_true", help="and not by diffusion")
     parser.add_argument("--resample_every", type=int, nargs="+", default=[1])
     args = parser.parse_args()
 
@@ -64,7 +64,7 @@ def main() -> None:
     rows, is_seen = [], np.array(rates) > 0
     ways = {f"16 particles, every {n}": {"resample_every": n} for n in args.resample_every}
     for name, own in (ways | {"Best of 16": {"best_of": 16}}).items():
-        settings = own | ({"verify": False} if args.diffusion else {})
+        settings = own | ({"next_token": True} if args.next_token else {})
         lm.generate(rewards=[functools.partial(facts_stated, goals[0])], **settings)  # to compile
         met, samples, began = [], [], time.perf_counter()
         for number, goal in enumerate(goals):

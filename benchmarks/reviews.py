@@ -70,7 +70,7 @@ def train(reviews: Reviews, workdir: Path) -> ssd_jax.LanguageModel:
     config.model.update(layers=3, width=160, heads=4, mlp_width=480, max_length=24, dropout=0.1)
     config.optimizer.update(learning_rate=6e-3, weight_decay=0.1, warmup_steps=50)
     config.train.update(steps=600, batch_size=32, log_every=100, eval_every=600, eval_samples=0)
-    config.sample.update(steps=16, max_new_tokens=24, top_p=0.9, verify=True)
+    config.sample.update(steps=16, max_new_tokens=24, top_p=0.9)
     return ssd_jax.fit(config, workdir / "model")
 
 

@@ -12,6 +12,7 @@ from typing import Any
 
 import ssd_jax
 from benchmarks import reviews
+from ssd_jax import extend
 from ssd_jax.api import model_of
 from ssd_jax.cli import common
 from ssd_jax.data.prompts import read_prompts
@@ -23,17 +24,15 @@ TOPIC_GUIDE, TOPIC_JUDGE = "cross-encoder/nli-MiniLM2-L6-H768", "FacebookAI/robe
 LENGTH = (6, 15)  # the reviews are short, and the model would often end right after the prompt
 
 
-def ways(guide: ssd_jax.Guide, best_of: Sequence[int]) -> list[tuple[dict, dict[str, Any]]]:
+def ways(
+    classifier: ssd_jax.Classifier, label: str, best_of: Sequence[int]
+) -> list[tuple[dict, dict[str, Any]]]:
     """Each way's name in the table, and its arguments of `generate`."""
-    guided: dict[str, Any] = {"guides": [guide]}
-    diffusion = {"verify": False}
+    guide, gradient = (classifier.guide(label, rule=x) for x in (None, extend.DefaultRule(draws=0)))
     return [
         ({"model": "unguided"}, {}),
-        ({"model": "defaults"}, guided),
-        ({"model": "gradient", "attempts": 1}, guided | {"attempts": 1}),
-        ({"model": "unguided diffusion"}, diffusion),
-        ({"model": "diffusion"}, guided | diffusion),
-        ({"model": "diffusion", "attempts": 1}, guided | diffusion | {"attempts": 1}),
+        ({"model": "defaults"}, {"guides": [guide]}),
+        ({"model": "gradient alone"}, {"guides": [gradient], "attempts": 1}),
         *(({"best_of": n}, {"rewards": [guide], "best_of": n}) for n in best_of),
     ]
 
@@ -42,7 +41,7 @@ def main() -> None:
     parser = reviews.parser(__doc__)
     parser.add_argument("prompts", type=Path)
     parser.add_argument("--num_samples", type=int, default=20, help="for each prompt and label")
-    parser.add_argument("--best_of", type=int, nargs="*", default=[4, 8, 16])
+    parser.add_argument("--best_of", type=int, nargs="*", default=[8])
     labels = [*reviews.LABELS, "topic"]
     parser.add_argument("--labels", nargs="+", choices=labels, default=labels)
     args = parser.parse_args()
@@ -52,12 +51,14 @@ def main() -> None:
     for name in args.labels:
         is_topic = name == "topic"
         label = TOPIC if is_topic else name
-        guide = ssd_jax.Classifier(TOPIC_GUIDE if is_topic else reviews.GUIDE).guide(label)
+        steering = ssd_jax.Classifier(TOPIC_GUIDE if is_topic else reviews.GUIDE)
         judge = ssd_jax.Classifier(TOPIC_JUDGE) if is_topic else reviews.outside_classifier(data)
         evaluator = ssd_jax.Evaluator(training_set=dict(data.for_model), classifier=judge)
         seed = len(labels) * args.seed + labels.index(name)
         shared = {"length": LENGTH, "num_samples": args.num_samples, "seed": seed}
-        points = [Point(title, model, shared | own) for title, own in ways(guide, args.best_of)]
+        points = [
+            Point(title, model, shared | own) for title, own in ways(steering, label, args.best_of)
+        ]
         prompts = [Entry("", each.text, label=label) for each in read_prompts(args.prompts)]
         about = shared | {"best_of": args.best_of}
         print(name, run_sweep(args.workdir / name, about, points, prompts, evaluator), sep="\n")

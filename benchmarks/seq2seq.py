@@ -11,6 +11,7 @@ import ast
 import collections
 import re
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import sacrebleu
@@ -25,6 +26,16 @@ from ssd_jax.data.sources import read_documents
 from ssd_jax.data.words import split_words
 from ssd_jax.evaluation.control import family_friendliness
 
+# None is in E2E, or comes from the generator that makes up names for training.
+NAMES = re.split(
+    r",\s+",
+    """Zanzibar, The Copper Kettle, Marrakesh, Bellissimo, The Drunken Duck, Okonomi, Juniper,
+    The Salty Anchor, Kowloon Garden, Fitzgerald, La Trattoria, The Velvet Fox, Saffron, Quimby,
+    Old Harbour Grill, The Lantern, Wagtail, Casa Bonita, The Hungry Monk, Nandini, Osprey,
+    Blue Lagoon, The Thirsty Scholar, Umami, Pemberton Arms, Valhalla, The Crooked Spoon, Yamato,
+    Mango Tree, Huckleberry, The Red Lion, Ziggurat, Maison Bleue, The Jolly Sailor, Kensington,
+    Paprika, Little Saigon, The White Hart, Gustavo, Thistle Inn""",
+)
 _RATED = r"(ly)?[- ](customer |consumer )?(rat|review|recommend|satisf)"
 _RATING_IS = r"(rating|rated|reviews?)( \w+){0,2} "
 _PRICED = r"(ly|er)?[- ](pric|cost)"
@@ -80,6 +91,22 @@ def recombined(prompts: Sequence[str], known: Sequence[str]) -> list[str]:
     return [", ".join(f"{x}[{rng.choice(sorted(values[x]))}]" for x in each) for each in fields]
 
 
+def renamed(prompts: Sequence[str], field: str) -> list[tuple[str, str]]:
+    """Some of the prompts that have the field, each with one of `NAMES` there, and that name."""
+    having = [each for each in prompts if f"{field}[" in each]
+    chosen = np.random.default_rng(0).choice(having, 3 * len(NAMES), replace=False)
+    value = re.compile(rf"(?<={field}\[)[^\]]+")
+    return [(value.sub(name, x), name) for x, name in zip(chosen, 3 * NAMES, strict=True)]
+
+
+def share_copied(
+    model: ssd_jax.LanguageModel, pairs: Sequence[tuple[str, str]], **settings: Any
+) -> float:
+    samples = model.generate([prompt for prompt, _ in pairs], **settings)
+    found = zip(pairs, samples, strict=True)
+    return 100 * np.mean([bool(re.search(rf"\b{name}\b", x.text)) for (_, name), x in found])
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
@@ -111,6 +138,9 @@ def main() -> None:
             tokens = sum(len(each.tokens) + each.ended for each in samples)
             row += [*attribute_rates(prompts, texts), tokens / calls]
             rows.append(row + attribute_rates(novel, [each.text for each in others]))
+            rows[-1] += [
+                share_copied(model, renamed(prompts, x), **settings) for x in ("name", "near")
+            ]
             print(
                 row[0],
                 scores["bleu"],
@@ -124,7 +154,15 @@ def main() -> None:
     print(
         tabulate(
             rows,
-            [*headers, "Tokens a call", "Recombined: name", "Missing", "Wrong"],
+            [
+                *headers,
+                "Tokens a call",
+                "Recombined: name",
+                "Missing",
+                "Wrong",
+                "New name, %",
+                "New near, %",
+            ],
             "github",
             floatfmt=".1f",
         )

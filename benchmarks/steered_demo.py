@@ -16,10 +16,14 @@ import ssd_jax
 from benchmarks import e2e
 from benchmarks.reviews import GUIDE, LABELS
 from ssd_jax.cli import common
+from ssd_jax.extend import DefaultRule
 from ssd_jax.utils.timing import clock_without_compiling
 
 PROMPTS = ("The Eagle is", "", "Near the river,", "The food at Zizzi", "There is a", "Aromi has")
-SETTINGS: dict[str, dict[str, Any]] = {"Defaults": {}, "No check (attempts=1)": {"attempts": 1}}
+SETTINGS: dict[str, dict[str, Any]] = {
+    "Defaults": {},
+    "Gradient alone": {"rule": DefaultRule(draws=0)},
+}
 
 
 def seconds_per_pass(classifier: ssd_jax.Classifier, texts: list[str]) -> float:
@@ -44,18 +48,27 @@ def main() -> None:
     lines = [f"Unguided\t\t{x.prompt}{x.text}\n" for x in unguided]
     for name, settings in SETTINGS.items():
         for label in LABELS:
-            guides = [classifier.guide(label)]
+            guides = [classifier.guide(label, **settings)]
             with clock_without_compiling() as clock:
                 began = clock()
                 samples = lm.generate(
-                    PROMPTS, guides=guides, num_samples=args.num_samples, **settings
+                    PROMPTS, guides=guides, num_samples=args.num_samples, attempts=1
                 )
                 seconds = (clock() - began) / len(samples)
             texts = [each.prompt + each.text for each in samples]
             passes = seconds / seconds_per_pass(classifier, texts)
-            rows.append([name, label, e2e.known_4grams(samples, args.trainset), seconds, passes])
+            passed = 100 * sum(each.info["passed"] for each in samples) / len(samples)
+            known = e2e.known_4grams(samples, args.trainset)
+            rows.append([name, label, passed, known, seconds, passes])
             lines += [f"{name}\t{label}\t{text}\n" for text in texts]
-    headers = ["", "Label", "Known 4-grams, %", "Seconds a sample", "In classifier passes"]
+    headers = [
+        "",
+        "Label",
+        "Passed, %",
+        "Known 4-grams, %",
+        "Seconds a sample",
+        "In classifier passes",
+    ]
     print(tabulate(rows, headers, "github", floatfmt=".2f"))
     if args.output:
         args.output.write_text("".join(lines), encoding="utf-8")

@@ -1,9 +1,10 @@
 """Fills templates with `demo`, and checks the joins between the gaps and the given words.
 
-    python -m benchmarks.templates trainset.csv --output filled.txt
+    python -m benchmarks.templates trainset.csv devset.csv --output filled.txt
 
 The check uses no model. It reduces a text to an outline of function words, verbs and runs of other
 words. A join passes if the two items on each side of it occur together in human outlines.
+Then it cuts gaps from held-out sentences, and scores the fills against the words that were cut.
 """
 
 import argparse
@@ -14,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import sacrebleu
 from tabulate import tabulate
 
 import ssd_jax
@@ -39,9 +41,8 @@ TEMPLATES = (
 )
 SETTINGS: dict[str, dict[str, Any]] = {
     "Defaults": {},
-    "No check (attempts=1)": {"attempts": 1},
-    "Diffusion": {"verify": False},
-    "Diffusion, no check": {"verify": False, "attempts": 1},
+    "The head, by the automaton": {"next_token": True},
+    "The same, attempts=1": {"next_token": True, "attempts": 1},
 }
 _FUNCTION_WORDS_AND_VERBS = """
     a an the and but or if that which who where it its they you there is are has have be not no
@@ -85,11 +86,31 @@ def passes(template: str, text: str, counts: collections.Counter) -> list[bool]:
     ]
 
 
+def cut_gaps(devset: Path, count: int) -> list[tuple[str, str]]:
+    """Templates of held-out sentences that each lack 2 to 6 words, with those words."""
+    rng, cut = np.random.default_rng(0), []
+    texts = sorted({" ".join(record.text.split()) for record in read_records(devset, ["ref"])})
+    for text in rng.choice([x for x in texts if 10 <= len(x.split()) <= 25], count, replace=False):
+        words, size = text.split(), rng.integers(2, 7)
+        start = rng.integers(1, len(words) - size)
+        template = " ".join([*words[:start], "___", *words[start + size :]])
+        cut.append((template, " ".join(words[start : start + size])))
+    return cut
+
+
+def gap_bleu(lm: ssd_jax.LanguageModel, cut: list[tuple[str, str]], **settings: Any) -> float:
+    templates, gold = zip(*cut, strict=True)
+    fills = [each.gaps[0] for each in lm.generate(template=templates, **settings)]
+    return sacrebleu.corpus_bleu(fills, [gold], lowercase=True).score
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("trainset", type=Path)
+    parser.add_argument("devset", type=Path)
+    parser.add_argument("--gaps", type=int, default=200, help="held-out sentences to cut")
     parser.add_argument("--num_samples", type=int, default=8, help="for each template")
     parser.add_argument("--output", type=Path, help="gets the texts, for labelling")
     args = parser.parse_args()
@@ -110,7 +131,8 @@ def main() -> None:
         known = e2e.known_4grams(samples, args.trainset)
         distinct = 100 * len({each.text for each in samples}) / len(samples)
         rows.append([name, len(passed), 100 * np.mean(passed), known, distinct])
-    headers = ["", "Joins", "Pass, %", "Known 4-grams, %", "Distinct texts, %"]
+        rows[-1].append(gap_bleu(lm, cut_gaps(args.devset, args.gaps), **settings))
+    headers = ["", "Joins", "Pass, %", "Known 4-grams, %", "Distinct texts, %", "Gap BLEU"]
     print(tabulate(rows, headers, "github", floatfmt=".1f"))
     if args.output:
         args.output.write_text("".join(lines), encoding="utf-8")

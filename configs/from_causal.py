@@ -12,8 +12,8 @@ import ssd_jax
 def get_config() -> ConfigDict:
     config = ssd_jax.default_config()
     config.model.update(init_from="distilbert/distilgpt2", adapter_rank=16, max_length=128)
-    # Drafts start from pure noise, so they gain nothing from it, and it costs a third of a step.
-    config.diffusion.self_conditioning = False
+    # Drafts need neither, and each slows training. To write by diffusion, turn the second on.
+    config.diffusion.update(self_conditioning=False, joint_projection=False)
     config.optimizer.update(learning_rate=3e-3, warmup_steps=20)
     config.train.update(steps=1000, batch_size=8, eval_rows=64, keep_checkpoints=1, log_every=20)
     config.sample.update(verify=True, draft_length=3, steps=16, max_new_tokens=48)

@@ -37,6 +37,7 @@ def get_config() -> ConfigDict:
         noise="dense",
         time_init=1.0,
         next_token_weight=0.0,
+        joint_projection=False,
     )
     config.optimizer.update(
         name="adamw",

@@ -30,7 +30,7 @@ from ssd_jax.guidance.rewards import Reward
 from ssd_jax.nn.weights import weights_of, with_stored_weights
 from ssd_jax.protocols import Process, Sample
 from ssd_jax.sampling.editing import DEFAULT_AMOUNT, edits_of, plan_edit
-from ssd_jax.sampling.pipeline import samples_of
+from ssd_jax.sampling.pipeline import samples_of, with_misses_counted
 from ssd_jax.sampling.plan import make_plan
 from ssd_jax.sampling.search.base import Search
 from ssd_jax.sampling.search.scores import Ranking
@@ -42,6 +42,7 @@ from ssd_jax.storage.stored import StoredModel
 from ssd_jax.training.callbacks import Callback
 from ssd_jax.utils.errors import InputError
 from ssd_jax.utils.files import user_path
+from ssd_jax.utils.progress import progress_bar
 
 
 def load(model: str | os.PathLike[str] = "demo", *, dtype: str | None = None) -> "LanguageModel":
@@ -169,7 +170,7 @@ class LanguageModel:
         require: str | Sequence[str] = (),
         ban: str | Sequence[str] = (),
         length: tuple[int, int] | None = None,
-        template: str | None = None,
+        template: str | Sequence[str] | None = None,
         best_of: int = 1,
         rank_by: Ranking | None = None,
         seed: int = 0,
@@ -196,6 +197,7 @@ class LanguageModel:
         attempts: int | None = None,
         cfg_scale: float | None = None,
         search: Search | None = None,
+        tolerance: float | None = None,
     ) -> list[Sample]:
         """Continues each prompt `num_samples` times, in order. An empty prompt is unconditional.
 
@@ -206,7 +208,8 @@ class LanguageModel:
             guides: From `Classifier.guide` or `Embedder.guide`, or `Guide`s of your own.
             require, ban: Whole words or phrases, in any letter case, that `text` must have or lack.
             length: The fewest and the most tokens, within which the text ends.
-            template: The whole of `text`, with ___ for each gap.
+            template: The whole of `text`, with ___ for each gap. A list of templates goes with one
+                prompt, or with one for each. A sample's `gaps` has what it put in.
             best_of: Each sample is the best of this many candidates.
             rank_by: "reward" or "classifier" (the defaults if there is one), "mbr", or a function
                 that scores a list of texts, each with its prompt.
@@ -249,7 +252,7 @@ class LanguageModel:
         num_samples: int = 1,
         seed: int = 0,
     ) -> list[Sample]:
-        """Changes as few words of each text as it takes to satisfy the guides.
+        """Noises and denoises a few words of each text, until it satisfies the guides.
 
         Args:
             guides: As for `generate`. Editing stops once every classifier is sure of its label.
@@ -257,9 +260,13 @@ class LanguageModel:
 
         Returns:
             `num_samples` samples for each text, in order. Each one's `text` is the whole edit.
+            One that missed a label has `info["passed"]` false, and a warning counts those.
         """
         arguments = {"guides": guides, "num_samples": num_samples, "seed": seed}
-        return list(edits_of(plan_edit(self._model, texts, amount, **arguments)))
+        edit = plan_edit(self._model, texts, amount, **arguments)
+        count = len(edit.plan.request.prompts) * num_samples
+        with progress_bar() as bar:
+            return list(with_misses_counted(bar.track(edits_of(edit), count)))
 
     def denoise(
         self,

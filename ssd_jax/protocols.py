@@ -119,6 +119,10 @@ class Sampler(Protocol):
     def caches_context(self) -> bool:
         """Whether `prefill` makes a cache. If not, each step reprocesses the padded context."""
 
+    @property
+    def prefill_predicts(self) -> bool:
+        """Whether `prefill` takes a block's first step too, and so is no call of its own."""
+
     def prefill(self, context: Context, earlier: ContextCache = None) -> ContextCache:
         """Encodes a context. `earlier` is the result for the same context less its last block."""
 
@@ -133,6 +137,9 @@ class Sampler(Protocol):
 
     def tokens(self, state: Any) -> Int[Array, "batch block"]:
         """Returns the block's tokens as they stand, with `NOT_FINITE` where arithmetic failed."""
+
+    def settled(self, state: Any) -> Bool[Array, "batch block"] | None:
+        """The positions that no later step will change, or None if the sampler can't say."""
 
 
 class Blocks(Protocol):
@@ -207,13 +214,13 @@ class Sample:
     tokens: list[int]  # the continuation's ids, without the end token that stopped it
     ended: bool  # whether it stopped by itself, and not at `max_new_tokens`
     prompt_tokens_cut: int  # dropped from the prompt's start, for want of room in the window
-    network_calls: int  # denoising steps, next tokens or rounds of verification, of all candidates
+    network_calls: int  # passes of the Transformer, one after another, summed over all candidates
     trajectory: Trajectory | None = dataclasses.field(default=None, repr=False)  # if asked for
     # Only from a Diffusion-LM:
     words: list[str] | None = None  # of `text`, one for each token
     target: Any = None  # as it was given
     control: str | None = None  # the parts of the target that applied, with commas between
-    gaps: list[str] | None = None  # what was written in each gap
+    gaps: list[str] | None = None  # what was written in each gap of a template, in any family
     is_response: bool = False  # the model was trained on pairs, so the text stands by itself
     # Its "decoder", its "attempts", its "scores", and whether it "passed". See docs/sampling.md.
     info: dict[str, Any] = dataclasses.field(default_factory=dict, compare=False)

@@ -39,7 +39,7 @@ GROUPS = {
     "toy": ["extending", "pushing", "params_and_callbacks", "settings"],
     "random": [
         *("diffusion_decoder", "early_exit_and_batching", "editing", "guidance", "hub"),
-        *("lexical_constraints", "plan", "rules", "search", "text_guides"),
+        *("infilling", "joint", "lexical_constraints", "plan", "rules", "search", "text_guides"),
     ],
     "stored": ["next_token_head", "released_files", "storage"],
     "demo": ["selftest", "steering_manual"],

@@ -42,8 +42,9 @@ VOCAB = 20  # those words, and three special tokens
 ONE_LAYER = {"model": {"layers": 1}}  # for tests in which depth plays no part
 # A guide is compiled for each size that the context may be trimmed to, and here there are only two.
 SHORT_WINDOW = {"model": {"max_length": 5}, "diffusion": {"block_size": 2}}
-NO_HEAD = {"diffusion": {"next_token_weight": 0.0}}
-PLAIN = {"diffusion": {"next_token_weight": 0.0, "self_conditioning": False}}
+SEPARATE = {"diffusion": {"joint_projection": False}}
+NO_HEAD = {"diffusion": {"next_token_weight": 0.0, "joint_projection": False}}
+PLAIN = {"diffusion": NO_HEAD["diffusion"] | {"self_conditioning": False}}
 AUTOREGRESSIVE = {"model": {"family": "autoregressive"}}
 DIFFUSION_LM = {"model": {"family": "diffusion-lm", "max_length": 12}, "embedding": {"size": 4}}
 PAPER_EMBEDDING = {"embedding": ssd_jax.load_config("diffusion_lm_e2e_paper").embedding.to_dict()}

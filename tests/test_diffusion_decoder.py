@@ -8,6 +8,7 @@ import pytest
 from helpers import (
     ONE_LAYER,
     PUBLISHED,
+    SEPARATE,
     VOCAB,
     WORDS,
     network_of,
@@ -19,7 +20,10 @@ from helpers import (
 from scipy import special, stats
 
 import ssd_jax
+from ssd_jax.api import model_of
 from ssd_jax.config.sections import SampleConfig
+from ssd_jax.extend import SimplexFamily
+from ssd_jax.families.simplex.joint import JointSampler
 from ssd_jax.families.simplex.sampler import SimplexSampler, denoise
 from ssd_jax.guidance.projection import Projection
 from ssd_jax.protocols import Context
@@ -31,25 +35,27 @@ PROMPTS = ["", "a b c", "q p o n m l k j i", "d", "e f g h i j"]
 
 @pytest.fixture(scope="module")
 def model():
-    return random_model(
-        tiny_config(ONE_LAYER, data={"pack": True})
-    )  # so it writes on past an end token
+    """It has only the paper's projections, and writes on past an end token."""
+    return random_model(tiny_config(ONE_LAYER, SEPARATE, data={"pack": True}))
 
 
-@pytest.mark.parametrize("recipe", [{}, PUBLISHED], ids=["ours", "published"])
+@pytest.mark.parametrize(
+    "recipe", [{}, SEPARATE, PUBLISHED], ids=["joint", "separate", "published"]
+)
 @pytest.mark.exact_shapes
 def test_the_compiled_loop_equals_a_plain_one_with_no_cache(recipe):
     """Long enough that the cache grows, and then the window slides, for each row in its turn."""
     config = tiny_config(recipe, data={"pack": True})
     model = random_model(config)
-    sampler = SimplexSampler.create(network_of(model), config.sample)
+    sampler = SimplexFamily().sampler(model_of(model), config.sample)
 
     @jax.jit
     def write(context, keys):
         state = sampler.init(fold(keys, 0))
+        cache = sampler.prefill(context) if sampler.prefill_predicts else None
         for number in range(3):
             state = take_step(
-                sampler, None, state, step_at(number, fold(keys, number + 1), context)
+                sampler, cache, state, step_at(number, fold(keys, number + 1), context)
             )
         return state.tokens[0]
 
@@ -97,12 +103,14 @@ def test_a_line_break_stands_between_documents(model):
 
 @pytest.mark.exact_shapes
 def test_new_prompts_seeds_and_settings_compile_nothing(monkeypatch):
-    traces, init = [], SimplexSampler.init
-    monkeypatch.setattr(SimplexSampler, "init", lambda *a: traces.append(1) or init(*a))
+    traces, init = [], JointSampler.init
+    monkeypatch.setattr(JointSampler, "init", lambda *a: traces.append(1) or init(*a))
     model = random_model(tiny_config(model={"layers": 1, "mlp_width": 10}))  # in no other test
     first = model.generate(["a b"] * 3, max_new_tokens=16)
     assert len(traces) == 1
-    second = model.generate(PROMPTS[:4], seed=9, top_p=0.5, temperature=0.7, max_new_tokens=11)
+    second = model.generate(
+        PROMPTS[:4], seed=9, top_p=0.5, temperature=0.7, tolerance=0.5, max_new_tokens=11
+    )
     assert len(traces) == 1 and first[0].tokens != second[0].tokens
 
 
@@ -192,7 +200,7 @@ def test_prompt_and_text_join_with_one_space(model):
         ({"steps": 0}, "steps must be from 1"),
         ({"top_p": 1.5}, "top_p must be from 0 to 1"),
         ({"temperature": float("nan")}, "finite"),
-        ({"projection": "beam"}, "greedy, sampling, multi_hot"),
+        ({"projection": "beam"}, "joint, greedy, sampling, multi_hot"),
         ({"block_size": 20}, "below model.max_length"),
         ({"max_new_tokens": 10**9}, "65,536"),
         ({"num_samples": 0}, "num_samples"),

@@ -31,7 +31,7 @@ class Scripted(NamedTuple):
 
     script: np.ndarray  # [batch, steps]
     early_exit: EarlyExit
-    block_size = 1
+    block_size, caches_context = 1, False
 
     @property
     def steps(self):
@@ -49,6 +49,9 @@ class Scripted(NamedTuple):
 
     def tokens(self, state):
         return state
+
+    def settled(self, state):
+        return None
 
 
 def follow(scripts, ended, early_exit):
@@ -87,13 +90,13 @@ SETTLING = {
     "max_new_tokens": 8,
     "num_samples": 32,
     "stop_at_end": False,
-    "verify": False,
+    "projection": "sampling",
 }
 
 
 def test_early_exit_saves_calls_and_seldom_changes_a_block(demo):
     early, whole = (demo.generate(early_exit=share, **SETTLING) for share in (0.1, 0))
-    assert {sample.network_calls for sample in whole} == {20}
+    assert {sample.network_calls for sample in whole} == {20 + 1}  # one reads the context
     assert len({sample.network_calls for sample in early}) > 1
     assert sum(a.tokens == b.tokens for a, b in zip(early, whole, strict=True)) >= 24
     assert demo.generate(early_exit=0.1, **SETTLING | {"num_samples": 9}) == early[:9]

@@ -15,7 +15,6 @@ from safetensors.numpy import load_file, save_file
 
 import ssd_jax
 from ssd_jax import sample
-from ssd_jax.sampling.edit_score import EditScore
 from ssd_jax.sampling.editing import changed_words
 
 pytestmark = pytest.mark.usefixtures("shared_shapes")
@@ -101,20 +100,17 @@ def test_bad_flags(shallow_classifier, flags, message):
         sample.main(flags.replace("GUIDE", f"--classifier {shallow_classifier} --label 0").split())
 
 
-def test_an_edit_is_not_finished_while_its_phrases_say_the_opposite():
-    class Gullible:
-        """One "good" satisfies it. Otherwise each "bad" counts against the text."""
+def test_an_edit_that_misses_its_label_says_so(model, shallow_classifier, caplog):
+    guide = ssd_jax.Classifier(shallow_classifier).guide(1, confidence=0.999999)
+    (edited,) = model.edit("a b c", guides=[guide])
+    assert edited.info["passed"] is False and "1 of 1 samples missed" in caplog.text
 
-        has_goal, gradient = True, None
 
-        def __call__(self, texts):
-            return [0 if "good" in text else -8 * text.count("bad") for text in texts]
-
-    edits = "good a b c d e bad f g h", "good a b c d e f g h", "a b c d e bad f g h"
-    score, edits = EditScore(Gullible()), [tuple(f" {x}" for x in each.split()) for each in edits]
-    scores = score(edits)
-    assert scores.whole.tolist() == [0, 0, -8] and scores.phrases[0] == pytest.approx(-8 * 4 / 7)
-    assert score.meet_goal(scores, edits[2]).tolist() == [False, True, False]
+def test_a_span_may_grow_or_shrink(model, no_q):
+    lengths = {len(x.text.split()) for x in model.edit("a b q c d e", guides=no_q, num_samples=4)}
+    wants_q = [ssd_jax.Guide(lambda draft: -lacks_token(draft), params=model.encode("q")[-1])]
+    longer = model.edit("a b", guides=wants_q, amount=1, num_samples=4)
+    assert min(lengths) < 6 and max(len(x.text.split()) for x in longer) > 2
 
 
 def test_the_editors_own_prompts_bring_no_warning(model, no_q, caplog):

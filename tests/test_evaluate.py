@@ -199,7 +199,7 @@ def test_a_sweep_scores_what_sampling_gives_and_resumes(finished_run, tiny_judge
     expected = ssd_jax.Evaluator(judge=tiny_judge).score(samples, gold=[" fox ran off"] * 5)
     assert found[names[1]]["scores"].pop("seconds")["value"] > 0
     assert found[names[1]]["scores"] == expected["scores"]
-    assert [x.network_calls for x in samples] == [3 if len(x.tokens) < 4 else 6 for x in samples]
+    assert [x.network_calls for x in samples] == [4 if len(x.tokens) < 4 else 8 for x in samples]
     assert results(folder / "points/2.jsonl", judge=tiny_judge)[0] == expected
     assert (folder / "quality_cost.png").read_bytes().startswith(b"\x89PNG")
 

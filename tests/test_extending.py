@@ -183,10 +183,11 @@ def test_a_loss_of_the_wrong_shape_is_named():
 @pytest.mark.parametrize("family, name", [({}, "renoise"), (DIFFUSION_LM, "ddpm")], ids=str)
 def test_a_transition_of_ones_own_steps_as_the_built_in_one_of_the_same_formula(family, name):
     def generate(transition):
-        samples = model.generate(transition=transition, num_samples=4, steps=4)
+        samples = model.generate(transition=transition, num_samples=4, steps=4, **separate)
         return [each.tokens for each in samples]
 
     model, levels = model_of_family(family), []
+    separate = {} if family else {"projection": "sampling"}
 
     @extend.register_transition(f"my {name}")
     def mine(x_0, x_t, alpha_bar_t, alpha_bar_s):

@@ -6,7 +6,7 @@ import re
 import jax
 import numpy as np
 import pytest
-from helpers import ONE_LAYER, random_model, tiny_config, write_wordpiece
+from helpers import ONE_LAYER, random_model, step_at, tiny_config, write_wordpiece
 from scipy import special, stats
 
 import ssd_jax
@@ -16,7 +16,7 @@ from ssd_jax.data.tokenizer_training import build_tokenizer
 from ssd_jax.data.toy import toy_corpus
 from ssd_jax.guidance.lexical import patterns
 from ssd_jax.guidance.lexical.constraints import LexicalConstraints, build_constraint
-from ssd_jax.guidance.projection import Choice
+from ssd_jax.guidance.projection import Projection, TokenPrediction
 
 pytestmark = pytest.mark.usefixtures("shared_shapes")
 BPE = build_tokenizer(TokenizerConfig(vocab_size=280), toy_corpus(50))
@@ -83,15 +83,15 @@ def test_a_block_is_drawn_from_the_prediction_given_the_rules():
             chance = special.softmax(logits.astype(float), axis=1)[range(4), block].prod()
             expected[text_of(block)] = expected.get(text_of(block), 0) + chance
 
-    def draw(constraint, key):
-        def sample(row, key):
-            return Choice(row, jax.random.categorical(key, row))
+    @jax.jit
+    def draw(constraint, keys):
+        rows, projection = len(keys), Projection.create(SampleConfig(top_p=1.0))
+        prediction = TokenPrediction(jax.numpy.tile(logits, (rows, 1, 1)), 1.0, projection, keys)
+        start = np.full(rows, patterns.START, np.int32)
+        return constraint(prediction, step_at(0, keys, None), start)[0].choose().tokens
 
-        keys = jax.random.split(key, 4)
-        return constraint.project(sample, 0, patterns.START, logits, keys)[1].tokens
-
-    keys = jax.random.split(jax.random.key(0), 20_000)
-    drawn = list(map(text_of, jax.jit(jax.vmap(draw, (None, 0)))(constraint, keys).tolist()))
+    keys = jax.random.split(jax.random.key(0), (20_000, 4))
+    drawn = list(map(text_of, draw(constraint, keys).tolist()))
     assert set(drawn) == set(expected)
     chances = np.array(list(expected.values()))
     counts = [drawn.count(text) for text in expected]
@@ -104,7 +104,7 @@ def model():
     return random_model(tiny_config(ONE_LAYER), BPE)
 
 
-@pytest.mark.parametrize("projection", ["sampling", "multi_hot"])
+@pytest.mark.parametrize("projection", ["joint", "sampling", "multi_hot"])
 def test_required_words_appear(model, projection):
     words = ["zebra", "café au lait"]
     samples = model.generate(require=words, max_new_tokens=23, projection=projection, num_samples=8)

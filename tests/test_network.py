@@ -17,7 +17,7 @@ LENGTHS = np.array([1, 5, 8])
 
 
 def uncached(network, tokens, lengths):
-    return np.asarray(denoise(network, Context(tokens, lengths), None, NOISY, TIME))
+    return np.asarray(denoise(network, Context(tokens, lengths), None, NOISY, TIME[:, None]))
 
 
 @pytest.mark.parametrize("model", [{}, PUBLISHED["model"]], ids=["pre-rotary", "post-learned"])
@@ -31,7 +31,7 @@ def test_cached_logits_equal_uncached_as_the_cache_grows(model):
         cache = prefill(context, cache)
         assert cache is not None
         np.testing.assert_allclose(
-            denoise(network, context, cache, NOISY, TIME),
+            denoise(network, context, cache, NOISY, TIME[:, None]),
             uncached(network, TOKENS, lengths),
             atol=2e-5,
         )

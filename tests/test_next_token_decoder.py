@@ -58,12 +58,13 @@ def model(workdir):
     return ssd_jax.load(workdir)
 
 
-def test_both_losses_fall_and_are_logged(workdir):
+def test_the_losses_fall_and_are_logged(workdir):
     first, *_, last = read_rows(workdir / "metrics.jsonl")
-    for name in ("denoising", "next_token"):
+    for name in ("denoising", "joint", "next_token"):
         assert last[f"train/loss_{name}"] < first[f"train/loss_{name}"]
-    terms = last["held_out/loss_denoising"] + last["held_out/loss_next_token"]
-    assert last["held_out/loss"] == pytest.approx(terms, rel=0.02)
+    assert (
+        last["held_out/loss"] > last["held_out/loss_denoising"] + last["held_out/loss_next_token"]
+    )
 
 
 def with_bad_drafter(model):

@@ -12,6 +12,7 @@ from helpers import (
     NO_HEAD,
     ONE_LAYER,
     PUBLISHED,
+    SEPARATE,
     TESTS,
     VOCAB,
     config_flags,
@@ -41,7 +42,7 @@ def mean(total):
 
 @pytest.mark.parametrize("length, given", [(20, 0), (9, 0), (9, 4)])
 def test_the_loss_adds_each_scored_tokens_cross_entropy_to_the_denoising_loss(length, given):
-    config = tiny_config(ONE_LAYER, diffusion={"next_token_weight": 0.5})
+    config = tiny_config(ONE_LAYER, SEPARATE, diffusion={"next_token_weight": 0.5})
     network, row = random_network(config), Example(ROW, length, np.arange(20) >= given)
     with_head, without = (
         jax.jit(SimplexObjective(each, VOCAB).loss, static_argnums=3)(network, row, KEY, False)
@@ -60,7 +61,7 @@ def test_the_drafters_loss_trains_the_drafter_alone():
     objective, row = SimplexObjective(config, VOCAB), example(ROW, 20)
     gradient = jax.grad(lambda x: objective.loss(x, row, KEY, True)["loss_draft"].sum)
     for name, values in weights_of(jax.jit(gradient)(random_network(config))).items():
-        assert np.any(values) == name.startswith("drafter."), name
+        assert np.any(values) == (name.startswith("drafter.") and "error" not in name), name
 
 
 @pytest.mark.parametrize("copied", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])

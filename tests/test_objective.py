@@ -1,11 +1,22 @@
 import functools
+import itertools
 import operator
+import re
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import ONE_LAYER, PLAIN, PUBLISHED, VOCAB, example, random_network, tiny_config
+from helpers import (
+    ONE_LAYER,
+    PLAIN,
+    PUBLISHED,
+    SEPARATE,
+    VOCAB,
+    example,
+    random_network,
+    tiny_config,
+)
 from scipy import special, stats
 
 from ssd_jax.families.schedules import cosine_schedule
@@ -20,7 +31,9 @@ KEY = jax.random.key(3)
 
 def many_blocks(objective, possible_starts):
     keys = jax.random.split(KEY, 4000)
-    return jax.jit(jax.vmap(lambda key: objective.draw_blocks(ROW, possible_starts, key)))(keys)
+    return jax.jit(jax.vmap(lambda key: objective.draws.in_text(ROW, possible_starts + 1, key)))(
+        keys
+    )
 
 
 @pytest.mark.parametrize(
@@ -35,7 +48,7 @@ def test_the_one_pass_loss_equals_the_block_by_block_loss(recipe, vocab):
     @jax.jit
     def run(network, key):
         loss = objective.loss(network, example(ROW, 20), key, False)
-        return loss, objective.draw_blocks(ROW, 16, jax.random.split(key)[0]), network.mean_row()
+        return loss, objective.draws.in_text(ROW, 20, jax.random.split(key)[0]), network.mean_row()
 
     loss, blocks, mean_row = jax.device_get(run(network, KEY))
     assert len(blocks.starts) == (1 if recipe else 4)
@@ -50,7 +63,7 @@ def test_the_one_pass_loss_equals_the_block_by_block_loss(recipe, vocab):
         if blocks.fed_back[index] and config.diffusion.self_conditioning:
             logits = denoise(*inputs, feedback_of(logits), mean_row)
         log_probs = special.log_softmax(np.asarray(logits)[0], axis=-1)
-        losses.append(-log_probs[np.arange(4), row[start : start + 4]].mean())
+        losses.extend(-log_probs[np.arange(4), row[start : start + 4]][t > 0])
     denoising = loss["loss" if recipe else "loss_denoising"]
     assert denoising.sum / denoising.weight == pytest.approx(np.mean(losses), abs=1e-5)
     bands = [total for name, total in loss.items() if "noise" in name]
@@ -61,7 +74,7 @@ def test_the_one_pass_loss_equals_the_block_by_block_loss(recipe, vocab):
 def test_a_block_sees_the_clean_tokens_before_it_and_no_others(recipe):
     config = tiny_config(recipe)
     objective, network = SimplexObjective(config, VOCAB), random_network(config)
-    blocks = jax.device_get(jax.jit(objective.draw_blocks)(ROW, 16, KEY))
+    blocks = jax.device_get(jax.jit(objective.draws.in_text)(ROW, 20, KEY))
     predict = functools.partial(jax.jit(objective.predict), network, blocks=blocks)
     before = np.asarray(predict(ROW).blocks)
     for position in range(20):
@@ -82,10 +95,10 @@ def test_starts_are_uniform(possible_starts):
 def test_published_times_are_uniform_and_the_noise_follows_the_papers_formula():
     objective = SimplexObjective(tiny_config(PUBLISHED, diffusion={"timesteps": 5}), VOCAB)
     blocks = jax.device_get(many_blocks(objective, 16))
-    counts = np.bincount(blocks.t.ravel())
+    counts = np.bincount(blocks.t[:, :, 0].ravel())
     assert counts[0] == 0 and len(counts) == 6 and stats.chisquare(counts[1:]).pvalue > 1e-3
 
-    signal = cosine_schedule(blocks.t / 5)[..., None, None]
+    signal = cosine_schedule(blocks.t / 5)[..., None]
     clean = np.where(blocks.targets[..., None] == np.arange(VOCAB), 5, -5)
     noise = (blocks.noisy - np.sqrt(signal) * clean) / np.sqrt(1 - signal)
     assert stats.kstest(noise.ravel(), stats.norm(scale=5).cdf).pvalue > 1e-3
@@ -93,12 +106,23 @@ def test_published_times_are_uniform_and_the_noise_follows_the_papers_formula():
 
 @pytest.mark.parametrize("diffusion", [{}, {"all_blocks": False}, {"block_size": 5}])
 def test_half_of_the_blocks_get_feedback(diffusion):
-    objective = SimplexObjective(tiny_config(diffusion=diffusion), VOCAB)
+    objective = SimplexObjective(tiny_config(SEPARATE, diffusion=diffusion), VOCAB)
     assert many_blocks(objective, 15).fed_back.mean() == pytest.approx(0.5, abs=0.02)
 
 
+def test_training_has_every_pattern_of_times_that_sampling_has():
+    blocks = jax.device_get(many_blocks(SimplexObjective(tiny_config(), VOCAB), 16))
+    uniform, others = blocks.t[blocks.is_uniform], blocks.t[~blocks.is_uniform]
+    assert (uniform == uniform[:, :1]).all() and uniform.min() > 0
+    assert not (blocks.fed_back & ~blocks.is_uniform).any() and set(others.ravel()) == {0, 5000}
+    patterns = {"".join("c" if t == 0 else "n" for t in block) for block in others}
+    # Clean tokens, a gap of noise, the clean tokens after it, and perhaps another gap.
+    every = map("".join, itertools.product("cn", repeat=4))
+    assert patterns == {x for x in every if re.fullmatch("c*n+(c+n*)?", x)}
+
+
 def test_a_row_weighs_as_much_as_it_has_starts():
-    config = tiny_config(ONE_LAYER)
+    config = tiny_config(ONE_LAYER, SEPARATE)
     objective, network = SimplexObjective(config, VOCAB), random_network(config)
     weigh = jax.jit(
         jax.vmap(lambda n: objective.loss(network, example(ROW, n), KEY, False)["loss"])

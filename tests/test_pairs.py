@@ -116,8 +116,10 @@ def test_a_block_holds_only_a_response_and_its_end_tokens():
     objective = family_of(config := tiny_config()).objective(config, VOCAB)
     row = first_row(dataset(([3, 3], [4, 5]), ([3], [6, 7, 8])))
     can_start = row.loss_mask & (np.arange(20) < row.length)
-    draw = jax.vmap(objective._draw_in_responses, (None, None, None, 0))
-    blocks = jax.jit(draw)(row.tokens, row.positions, can_start, jax.random.split(KEY, 99))
+    draw = jax.vmap(objective.draws.in_responses, (None, None, None, None, 0))
+    blocks = jax.jit(draw)(
+        row.tokens, row.length, row.positions, can_start, jax.random.split(KEY, 99)
+    )
     responses = [4, 5, 1, 1, 1, 1], [6, 7, 8, 1, 1, 1, 1]
     expected = {tuple(x[at : at + 4]) for x in responses for at in range(len(x) - 3)}
     assert set(map(tuple, blocks.targets.reshape(-1, 4).tolist())) == expected
@@ -316,6 +318,7 @@ def test_swapped_values_agree_on_both_sides(tmp_path):
     "values, message",
     [
         ({"data": {"prompt_dropout": 0.1}}, "are for pairs"),
+        ({"data": {"made_up_values": 0.1}}, "is for data.swap_fields"),
         ({"train": {"best_by": "bleu"}}, "needs data.prompt_column"),
         ({"data": {"prompt_column": "q", "toy_documents": 9}}, "has no prompts"),
         ({"data": {"validation_split": "test"}}, "a split of data.tfds"),
@@ -344,6 +347,21 @@ def test_the_bundled_model_reads_a_prompt_that_it_never_saw():
     (answer,) = ssd_jax.load("demo-e2e").generate(prompt)
     assert all(x in answer.text for x in ("Zizzi", "pub", "Japanese", "city centre", "Avalon"))
     assert answer.whole == answer.text == answer.text.strip()
+
+
+def test_the_bundled_model_copies_a_new_name():
+    (answer,) = ssd_jax.load("demo-e2e").generate("name[Zanzibar], food[Italian], area[riverside]")
+    assert "Zanzibar" in answer.text
+
+
+def test_made_up_values_are_new_and_stand_on_both_sides(tmp_path):
+    path = write_pairs(tmp_path / "a.csv", [("name[The Mill]", "Try The Mill.")] * 400)
+    data = {"swap_fields": "name", "made_up_values": 0.5, "validation_fraction": 0}
+    pairs = read_documents(DataConfig(path=path, prompt_column="q", **data))
+    names = [prompt[5:-1] for prompt, _ in pairs]
+    assert [text for _, text in pairs] == [f"Try {name}." for name in names]
+    assert 160 < names.count("The Mill") < 260 and len(set(names)) > 120
+    assert all(name.istitle() and len(name.split()) == 2 for name in names)
 
 
 def test_swapping_leaves_the_held_out_pairs_as_they_were(tmp_path):

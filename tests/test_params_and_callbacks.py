@@ -105,7 +105,8 @@ def test_stream_checks_at_once_and_then_samples_as_it_is_read(toy, monkeypatch):
 def test_denoise_gives_the_samplers_own_predictions_with_self_conditioning(models, family):
     lm, keys, is_latent = models[family], jax.random.split(jax.random.key(0), 1), family != "ssd-lm"
     model = model_of(lm)
-    sampler = model.family.sampler(model, tiny_config(sample={"allow_unknown": True}).sample)
+    settings = {"allow_unknown": True, "projection": "sampling"}
+    sampler = model.family.sampler(model, tiny_config(sample=settings).sample)
     tokens = np.full((1, 12), ANYTHING) if is_latent else np.array([[0, 5, 6]])
     context, given = Context(tokens, np.array(tokens.shape[1:])), None if is_latent else tokens
 

@@ -43,7 +43,7 @@ def wait_for_a_signal(_, steps=iter(range(1, 13))):
 
 waiting, second_workdir, *flags = sys.argv[1:]
 run(lambda: train.main(flags))
-Reporter.advance = wait_for_a_signal
+Reporter.show = wait_for_a_signal
 run(lambda: train.main([*flags[:-3], f"--workdir={second_workdir}"]))
 """
 

@@ -126,7 +126,8 @@ def test_every_flag_still_takes_what_it_took(command):
 
 
 def test_every_config_field_keeps_its_type_and_default():
-    assert_keeps(typed(ssd_jax.default_config().to_dict()), typed(RELEASED["config"]))
+    changed = {"sample.projection": ("str", "auto")}  # as the changelog says
+    assert_keeps(typed(ssd_jax.default_config().to_dict()), typed(RELEASED["config"]) | changed)
 
 
 def test_every_config_field_can_still_be_set_to_each_of_its_choices(tmp_path):

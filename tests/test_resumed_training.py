@@ -60,7 +60,7 @@ def test_a_signal_saves_the_step_that_it_came_in(
     with monkeypatch.context() as patch, pytest.raises(ending):
         patch.setattr(
             Reporter,
-            "advance",
+            "show",
             lambda *_: next(calls) == 7 and signal.raise_signal(number),
         )
         ssd_jax.fit(run_config(), tmp_path)

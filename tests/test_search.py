@@ -2,7 +2,15 @@
 
 import numpy as np
 import pytest
-from helpers import ONE_LAYER, all_logits, network_of, random_model, read_rows, tiny_config
+from helpers import (
+    ONE_LAYER,
+    SEPARATE,
+    all_logits,
+    network_of,
+    random_model,
+    read_rows,
+    tiny_config,
+)
 from scipy import special
 
 import ssd_jax
@@ -160,7 +168,8 @@ def scores_of(model, prompt, texts, **arguments):
     return Scores(scorer, "reward", [Continuation(0, 0, each, ended=True) for each in texts])
 
 
-def test_surprise_is_the_loss_that_exceeds_the_entropy(model):
+def test_surprise_is_the_loss_that_exceeds_the_entropy():
+    model = random_model(tiny_config(ONE_LAYER, SEPARATE))
     context, tokens = model.encode("a b"), [5, 9, 4, 11]
     row = np.array([*context, *tokens, model.tokenizer.end_id])
     logits = np.asarray(all_logits(network_of(model), row))[len(context) - 1 : -1]
@@ -246,6 +255,17 @@ class KeepsAll(extend.Particles):
         return np.arange(len(scores.rewards))
 
 
+def test_under_the_joint_projection_a_reward_reads_each_settled_token(model):
+    seen = []
+
+    def record(texts):
+        seen.append(max(len(text.split()) for text in texts))
+        return early_letters(texts)
+
+    model.generate(rewards=[record], length=(8, 8), steps=8)
+    assert seen[:8] == [1, 2, 3, 4, 5, 6, 7, 8]
+
+
 def test_pausing_inside_a_block_shows_it_to_the_reward_and_changes_no_step(model):
     seen = []
 
@@ -253,7 +273,7 @@ def test_pausing_inside_a_block_shows_it_to_the_reward_and_changes_no_step(model
         seen.append(max(len(text.split()) for text in texts))
         return early_letters(texts)
 
-    settings = {"rewards": [record], "length": (8, 8)}
+    settings = {"rewards": [record], "length": (8, 8), "projection": "sampling"}
     paused = model.generate(particles=16, search=KeepsAll(widening=0, finalists=1), **settings)
     assert seen[:6] == [4] * 3 + [8] * 3  # after each of two blocks' three steps
     assert texts_of(paused) == texts_of(model.generate(best_of=16, **settings))

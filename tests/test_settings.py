@@ -278,7 +278,7 @@ def test_a_runs_speed_leaves_compiling_out(tmp_path, monkeypatch):
         jax.monitoring.record_event_time_span("/jax/core/compile/any", start, start + 3600)
 
     monkeypatch.setattr(time, "perf_counter", lambda: real() + 3600 * len(hours))
-    monkeypatch.setattr(Reporter, "advance", compile_for_an_hour)
+    monkeypatch.setattr(Reporter, "show", compile_for_an_hour)
     ssd_jax.fit(toy_config(), tmp_path, callbacks=[lambda progress: progress.stop()])
     assert len(hours) == 5 and column(tmp_path, "steps_per_second")[0] > 10 / 3600
 

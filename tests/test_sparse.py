@@ -31,7 +31,9 @@ UNIT_NOISE = RNG.standard_normal((DRAWS, VOCAB), np.float32)
 @jax.jit
 def draw(t):
     keys, tokens = jax.random.split(jax.random.key(t), 1), jnp.full((1, DRAWS), TOKEN)
-    return jax.tree.map(lambda x: x[0], sparse.noised(tokens, t[None], LEVELS, SCALE, VOCAB, keys))
+    return jax.tree.map(
+        lambda x: x[0], sparse.noised(tokens, t[None, None], LEVELS, SCALE, VOCAB, keys)
+    )
 
 
 @jax.jit
@@ -78,7 +80,7 @@ def test_its_arrays_do_not_grow_with_the_vocabulary():
     tokens, keys = jnp.zeros((1, 4), int), jax.random.split(jax.random.key(0), 1)
 
     def cost(vocab):
-        noised = jax.jit(lambda k: sparse.noised(tokens, jnp.array([9]), LEVELS, SCALE, vocab, k))
+        noised = jax.jit(lambda k: sparse.noised(tokens, jnp.array([[9]]), LEVELS, SCALE, vocab, k))
         return noised.lower(keys).cost_analysis()["bytes accessed"]
 
     assert cost(10**6) == cost(3000)

@@ -1,5 +1,6 @@
 import json
 import shutil
+import types
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +13,7 @@ import ssd_jax
 from ssd_jax.config.sections import OptimizerConfig
 from ssd_jax.protocols import WeightedSum
 from ssd_jax.storage.run import RunDirectory
+from ssd_jax.training import budget
 from ssd_jax.training.optimizer import build_optimizer, learning_rate
 from ssd_jax.training.step import Gradients, Stepper
 
@@ -178,3 +180,26 @@ def test_clipping_and_averaging():
         assert (report.loss, report.gradient_norm) == (3, gradient)
     assert state.weights["w"][0] == pytest.approx(-2, abs=1e-4)
     assert state.averaged["w"][0] == pytest.approx(0.15 * -0.9 + 0.85 * -2, abs=1e-4)
+
+
+def test_a_time_budget_decays_the_rate_and_ends_a_run_across_a_resume(tmp_path, monkeypatch):
+    now = [0.0]
+    monkeypatch.setattr(budget, "time", types.SimpleNamespace(monotonic=lambda: now[0]))
+
+    def in_six_seconds(take_step, state, rows):
+        now[0] += 6
+        return take_step(state, rows)
+
+    wrap_training_step(monkeypatch, in_six_seconds)
+    train = {"minutes": 1.0, "steps": 10**6, "log_every": 1, "eval_samples": 0}
+    config = run_config(train=train, optimizer={"warmup_steps": 0, "ema": 0.0})
+    ssd_jax.fit(config, tmp_path, callbacks=[lambda x: x.stop() if x.step == 4 else None])
+    now[0] += 1000  # between the jobs
+    timed = ssd_jax.fit(config, tmp_path)
+    ssd_jax.fit(config, tmp_path)
+    rates = 0.02 * np.linspace(1, 0.1, 10)
+    np.testing.assert_allclose(column(tmp_path, "learning_rate"), rates, rtol=1e-5)
+
+    config["train"] |= {"minutes": 0.0, "steps": 10}
+    for name, x in ssd_jax.fit(config, tmp_path / "by-steps").params.items():
+        np.testing.assert_allclose(timed.params[name], x, atol=2e-3, err_msg=name)

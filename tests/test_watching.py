@@ -30,7 +30,7 @@ def test_a_trajectory_has_every_step_and_ends_in_the_sample(model, best_of):
     for expected, found in zip(plain, recorded, strict=True):
         blocks = found.trajectory.blocks
         assert expected.trajectory is None and expected.tokens == blocks[0][-1] + blocks[1][-1]
-        assert best_of > 1 or sum(map(len, blocks)) == expected.network_calls
+        assert best_of > 1 or sum(1 + len(steps) for steps in blocks) == expected.network_calls
     assert any(each.trajectory.blocks[0][0] != each.tokens[:4] for each in recorded)
 
 

@@ -131,7 +131,9 @@ def training(setting: Setting, muon: bool = False, whole: bool = False, head: bo
     parallel.tune_for_training()  # as the train command does
     shape, config = setting.model, config_of(setting, setting.model, muon=muon)
     config = updated(config, {"optimizer": {"muon_panel": shape.width}} if whole else {})
-    config = updated(config, {"diffusion": {"next_token_weight": float(head)}})
+    config = updated(
+        config, {"diffusion": {"next_token_weight": float(head), "joint_projection": head}}
+    )
     stepper = Stepper.of(config, shape.vocab)
     state = jax.jit(stepper.init, donate_argnums=0)(_random_weights(stepper.template))
     state = parallel.replicate(state)

@@ -124,6 +124,10 @@ def main(argv: Sequence[str] | None = None) -> None:
         )
     else:
         records = [Record(text, {}) for text in args.prompt or args.edit or [""]]
+    if args.template and len(args.template) == 1:  # which serves every prompt
+        (args.template,) = args.template
+    elif args.template and len(records) == 1:
+        records *= len(args.template)
     prints = process_flags.join(args)
     from ssd_jax import parallel  # after --help, since they import JAX
     from ssd_jax.api import model_of
@@ -146,6 +150,4 @@ def main(argv: Sequence[str] | None = None) -> None:
     if args.output:
         sample_job.write(output, args, job, records)
         return
-    for sample in sample_job.reported(job.samples(args.watch)):
-        if prints:
-            sample_job.show(sample)
+    sample_job.print_all(job, args.watch, prints)

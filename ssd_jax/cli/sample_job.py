@@ -18,7 +18,7 @@ from ssd_jax.families.family import Model
 from ssd_jax.protocols import Sample
 from ssd_jax.sampling.editing import EditPlan, edits_of, plan_edit
 from ssd_jax.sampling.fingerprints import fingerprints, weights_fingerprint
-from ssd_jax.sampling.pipeline import as_row, samples_of
+from ssd_jax.sampling.pipeline import as_row, samples_of, with_misses_counted
 from ssd_jax.sampling.plan import Plan, make_plan
 from ssd_jax.utils.errors import InputError
 from ssd_jax.utils.progress import progress_bar
@@ -66,18 +66,26 @@ class Job(NamedTuple):
 
 def reported(samples: Iterator[Sample], announces: bool = True) -> Iterator[Sample]:
     """Logs the decoder before the first sample, and the number that missed after the last."""
-    count = missed = 0
-    for count, sample in enumerate(samples, start=1):
-        if count == 1 and announces:
+    for number, sample in enumerate(with_misses_counted(samples)):
+        if announces and not number:
             log.info(f"Decoder: {_DECODERS[sample.info['decoder']]}.")
-        missed += sample.info["passed"] is False
         yield sample
-    if missed:
-        log.warning(f"{missed:,} of {count:,} samples missed a label, a check or a reward.")
 
 
 def show(sample: Sample) -> None:
     print(printable(sample.whole), flush=True)
+
+
+def print_all(job: Job, watch: bool, prints: bool) -> None:
+    request = job.plan.request
+    with progress_bar(prints and job.amount is not None) as bar:
+        task = bar.add_task("", total=len(request.prompts) * request.num_samples)
+        for sample in reported(job.samples(watch)):
+            bar.advance(task)
+            if prints:
+                bar.stop()  # or it would be drawn over the text
+                show(sample)
+                bar.start()
 
 
 def converse(job_for: Callable[..., Job], watch: bool) -> None:

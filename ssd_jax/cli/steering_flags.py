@@ -96,7 +96,8 @@ def add_to(parser: argparse.ArgumentParser) -> None:
         meaning = f"words or phrases that {rule}, separated by commas"
         add(flag, type=_words, action="extend", default=[], metavar="WORDS", help=meaning)
     add("--length", type=int, nargs=2, metavar=("MIN", "MAX"), help="end after MIN to MAX tokens")
-    add("--template", help='the whole text, with gaps: "The ___ is near the river."')
+    meaning = 'the whole text, with gaps: "The ___ is near the river."; may be repeated'
+    add("--template", action="append", help=meaning)
 
     add = parser.add_argument_group("rewards, checks and ranking").add_argument
     add_reward_flag(add)

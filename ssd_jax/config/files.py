@@ -18,7 +18,10 @@ from ssd_jax.utils.errors import InputError, explained
 from ssd_jax.utils.files import user_path
 
 # These fields' defaults give way to those of a pretrained model, a stored run or another field.
-_CONTEXTUAL_DEFAULTS = {"sample": tuple(SAMPLE_SETTINGS), "diffusion": ("next_token_weight",)}
+_CONTEXTUAL_DEFAULTS = {
+    "sample": tuple(SAMPLE_SETTINGS),
+    "diffusion": ("next_token_weight", "joint_projection"),
+}
 
 
 class _RecordingDict(ConfigDict):

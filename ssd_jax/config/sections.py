@@ -87,6 +87,9 @@ class DataConfig:
     reader_version: int = setting(
         2, between(1, 2), "A run that release 0.1 or 0.2 began keeps 1, and so the text it had."
     )
+    made_up_values: float = setting(
+        0.0, between(0, 1), "Share of swap_fields' new values that are made up, to teach copying."
+    )
 
     @property
     def held_out_fraction(self) -> float:
@@ -209,6 +212,12 @@ class DiffusionConfig:
         "Weight of the next-token loss, which log_prob and verified sampling need. Unless you set "
         "it, it is 0 with a bidirectional context, and a resumed run keeps its own.",
     )
+    joint_projection: bool = setting(
+        True,
+        ANY,
+        "Train the joint projection, and a time for each position. Unless you set it, it is false "
+        "with no next-token head, and a resumed run keeps its own.",
+    )
 
 
 @dataclass(frozen=True)
@@ -307,6 +316,12 @@ class TrainConfig:
         "The held-out score that picks the best checkpoint. All but loss need pairs.",
     )
     eval_prompts: int = setting(256, POSITIVE, "Most held-out prompts to answer for that score.")
+    minutes: float = setting(
+        0.0,
+        NOT_NEGATIVE,
+        "A time budget, within which the learning rate decays; 0 is none. "
+        "Training ends at that time or at `steps`, whichever comes first.",
+    )
 
 
 @dataclass(frozen=True)
@@ -315,9 +330,11 @@ class SampleConfig:
     steps: int = setting(32, between(1, 10**5), "Denoising steps per block.")
     block_size: int = setting(0, NOT_NEGATIVE, "Tokens per block; 0 is the size trained with.")
     projection: str = setting(
-        "sampling",
-        one_of("greedy", "sampling", "multi_hot"),
-        "Take the best token, draw one from the nucleus, or keep the whole nucleus.",
+        "auto",
+        one_of("auto", "joint", "greedy", "sampling", "multi_hot"),
+        "joint draws each token given those before it. The paper's three take each position alone: "
+        "its best token, a draw from its nucleus, or all of that. auto is joint if the model has "
+        "it, and else sampling.",
     )
     top_p: float = setting(0.9, between(0, 1), "Probability mass of the nucleus.")
     min_p: float = setting(
@@ -370,6 +387,12 @@ class SampleConfig:
     cfg_scale: float = setting(
         1.0, between(0, 100), "Classifier-free guidance: above 1, a response heeds its prompt more."
     )
+    tolerance: float = setting(
+        1.0,
+        NOT_NEGATIVE,
+        "Joint projection: a step settles tokens until their expected error passes tolerance / "
+        "√steps, in nats. A lower value takes more network calls.",
+    )
 
 
 @dataclass(frozen=True)
@@ -389,17 +412,20 @@ class Config:
 
 
 SECTIONS = tuple(each.name for each in dataclasses.fields(Config) if each.name != "custom")
-OF_DIFFUSION = "steps", "block_size", "placement", "noise", "early_exit", "transition"
+OF_DIFFUSION = "steps", "block_size", "placement", "noise", "early_exit", "transition", "tolerance"
 SAMPLE_SETTINGS = {field.name: field for field in dataclasses.fields(SampleConfig)}
 
 
-def with_default_next_token_weight(
-    config: Config, values: Mapping[str, Any], weight: float
+def with_default_heads(
+    config: Config, values: Mapping[str, Any], defaults: DiffusionConfig
 ) -> Config:
-    """Sets `diffusion.next_token_weight`, unless the `values` that made the config gave it."""
-    if "next_token_weight" in values.get("diffusion", {}):
-        return config
-    return updated(config, {"diffusion": {"next_token_weight": weight}})
+    """Takes the head and the joint projection from `defaults`, unless `values` gave them."""
+    given = values.get("diffusion", {})
+    weight = given.get("next_token_weight", defaults.next_token_weight)
+    is_joint = given.get("joint_projection", defaults.joint_projection and weight > 0)
+    return updated(
+        config, {"diffusion": {"next_token_weight": weight, "joint_projection": is_joint}}
+    )
 
 
 def _check_data(config: Config) -> None:
@@ -410,6 +436,9 @@ def _check_data(config: Config) -> None:
         {
             "data.prompt_dropout and data.swap_fields are for pairs. Set data.prompt_column.": (
                 (data.prompt_dropout or data.swap_fields) and not has_pairs
+            ),
+            "data.made_up_values is for data.swap_fields.": (
+                data.made_up_values and not data.swap_fields
             ),
             "data.prompt_column and data.column must differ, unless it holds conversations.": (
                 has_source
@@ -451,8 +480,8 @@ def _check_data(config: Config) -> None:
 def check_config(values: Mapping[str, Any]) -> Config:
     """Checks each field, and then the rules between fields that hold for every family."""
     config = updated(Config(), values)
-    if config.diffusion.context == "bidirectional":
-        config = with_default_next_token_weight(config, values, 0.0)
+    has_head = config.diffusion.context == "causal"
+    config = with_default_heads(config, values, DiffusionConfig(next_token_weight=float(has_head)))
     if config.data.prompt_path and not config.data.prompt_column:  # which marks a model of pairs
         config = updated(config, {"data": {"prompt_column": "prompt"}})
     _check_data(config)

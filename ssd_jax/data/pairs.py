@@ -1,15 +1,12 @@
-"""Pairs of a prompt and its response: their tokens, their references, and swapping their values."""
+"""Pairs of a prompt and its response: their tokens and their references."""
 
-import random
-import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from ssd_jax.data.chat import encode_chat
 from ssd_jax.data.conventions import trim
 from ssd_jax.data.conversations import Conversation, messages_in
 from ssd_jax.data.tokenizer import Tokenizer
-from ssd_jax.utils.errors import InputError
 
 
 class Pair(NamedTuple):
@@ -67,32 +64,3 @@ def references_of(pairs: Iterable[Pair]) -> dict[str, list[str]]:
     for prompt, text in pairs:
         references.setdefault(prompt, []).append(text)
     return references
-
-
-def _attribute(field: str) -> re.Pattern[str]:
-    return re.compile(rf"((?:^|,)\s*{re.escape(field)}\[)([^\]]+)\]")
-
-
-def values_of(fields: str, pairs: Sequence[Pair]) -> dict[str, list[str]]:
-    """The values that each of the `fields`, which have commas between, takes in these prompts."""
-    values = {}
-    for field in map(str.strip, fields.split(",")):
-        found = map(_attribute(field).search, (pair.prompt for pair in pairs))
-        values[field] = sorted({each[2] for each in found if each})
-        if not values[field]:
-            raise InputError(f"data.swap_fields has {field!r}, and no prompt has {field}[...].")
-    return values
-
-
-def swapped(pair: Pair, values: Mapping[str, Sequence[str]], rng: random.Random) -> Pair:
-    """Replaces each value that the response spells out with a random one, on both sides."""
-    prompt, text = pair
-    for field, choices in values.items():
-        if not (found := _attribute(field).search(prompt)):
-            continue
-        new, spelled = rng.choice(choices), re.compile(rf"(?<!\w){re.escape(found[2])}(?!\w)", re.I)
-        before, after = prompt[: found.start(2)], prompt[found.end(2) :]
-        # If either value is elsewhere in the prompt too, the text may mean that other one.
-        if spelled.search(text) and not spelled.search(before + after) and new not in prompt:
-            prompt, text = before + new + after, new.join(spelled.split(text))
-    return Pair(prompt, text)

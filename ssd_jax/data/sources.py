@@ -20,7 +20,8 @@ from ssd_jax.data.conventions import trim
 from ssd_jax.data.conversations import Conversation
 from ssd_jax.data.files import JSON, JSON_LINES, PARQUET, Reading, parallel_lines, read_cells
 from ssd_jax.data.folders import find_files, listed, without_copies
-from ssd_jax.data.pairs import Document, Pair, swapped, texts_of, values_of
+from ssd_jax.data.pairs import Document, Pair, texts_of
+from ssd_jax.data.swapping import Swapper
 from ssd_jax.data.text_files import check_size
 from ssd_jax.data.tfds import TfdsDataset
 from ssd_jax.data.toy import toy_corpus
@@ -30,7 +31,10 @@ from ssd_jax.utils.files import user_path
 
 log = logging.getLogger(__name__)
 
-_LATER_SETTINGS = "format", "quoting", "prompt_column", "swap_fields", "prompt_path"
+_LATER_SETTINGS = (
+    *("format", "quoting", "prompt_column", "prompt_path"),
+    *("swap_fields", "made_up_values"),
+)
 _MOST_HELD_OUT = 10**6
 
 
@@ -120,9 +124,9 @@ class Corpus:
         if not self._config.swap_fields:
             yield from self._documents()
             return
-        (values, bound), rng = self._before_swapping, random.Random(0)
+        (swapper, bound), rng = self._before_swapping, random.Random(0)
         for pair in self._documents():
-            changed = swapped(pair, values, rng)  # type: ignore[arg-type]
+            changed = swapper(pair, rng)  # type: ignore[arg-type]
             sides = (split.side_digest(each, self._copies) for each in (pair, changed))
             yield pair if min(sides) <= bound else changed
 
@@ -133,10 +137,10 @@ class Corpus:
         return split.held_out_bound(opening, self._config.held_out_fraction, self._copies)
 
     @functools.cached_property
-    def _before_swapping(self) -> tuple[dict[str, list[str]], bytes]:
+    def _before_swapping(self) -> tuple[Swapper, bytes]:
         opening: Any = split.opening(self._documents())
         bound = split.held_out_bound(opening, self._config.held_out_fraction, self._copies)
-        return values_of(self._config.swap_fields, opening), bound
+        return Swapper(self._config, opening), bound
 
     def _documents(self) -> Iterator[Document]:
         """Another file may hold the held-out text too, compressed or among other text."""
@@ -228,7 +232,7 @@ def read_documents(config: DataConfig) -> list[Any]:
 def read_held_out(config: DataConfig) -> list[Document]:
     """The user's own held-out documents, if the config names any."""
     unset: Any = dict.fromkeys(["swap_fields", "validation_path", "validation_prompt_path"], "")
-    own = dataclasses.replace(config, **unset)
+    own = dataclasses.replace(config, made_up_values=0.0, **unset)
     if path := config.validation_path:
         with located("data.validation_path"):
             acting = Reading(config.format, config.quoting).acting_on(_find(config, path))

@@ -35,9 +35,13 @@ def draw(folder: Path, columns: Mapping[str, Column]) -> None:
 
 
 def figure(
-    path: Path, columns: Mapping[str, Column], across: Sequence[str], along: Sequence[str]
+    path: Path,
+    columns: Mapping[str, Column],
+    across: Sequence[str],
+    along: Sequence[str],
+    up: Sequence[str] = ("perplexity", "distinct_trigrams"),
 ) -> None:
-    """Plots perplexity and diversity against each score in `across`, and saves it at `path`.
+    """Plots each score in `up` against each in `across`, and saves it at `path`.
 
     A line joins the points that differ only in one setting: the first of `along` that they have.
     """
@@ -47,7 +51,7 @@ def figure(
     points = [_with_steps(column) for column in columns.values() if "settings" in column]
     xs, ys = (
         [name for name in names if any(name in point["scores"] for point in points)]
-        for names in (across, ["perplexity", "distinct_trigrams"])
+        for names in (across, up)
     )
     if not (xs and "distinct_trigrams" in ys):
         return

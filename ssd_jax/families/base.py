@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 from flax import struct
+from jaxtyping import Array, Bool
 
 from ssd_jax.config.sections import Config
 from ssd_jax.data.dataset import read_text_data
@@ -14,6 +15,7 @@ from ssd_jax.data.tokenizer import Tokenizer
 from ssd_jax.families import pretrained
 from ssd_jax.families.family import Family, Model, Request, TrainingStart
 from ssd_jax.families.text_codec import ResponseCodec, TextCodec
+from ssd_jax.guidance.draws import DrawGuidance, DrawState, reads_draws
 from ssd_jax.guidance.gradient import BoundGuide, LogitGuidance, first_states
 from ssd_jax.guidance.lexical.constraints import build_constraint
 from ssd_jax.guidance.lexical.spacing import NewWord
@@ -43,7 +45,14 @@ class BaseSampler(struct.PyTreeNode):
     def caches_context(self) -> bool:
         return False
 
+    @property
+    def prefill_predicts(self) -> bool:
+        return False
+
     def prefill(self, context: Context, earlier: ContextCache = None) -> ContextCache:
+        return None
+
+    def settled(self, state: Any) -> Bool[Array, "batch block"] | None:
         return None
 
 
@@ -108,6 +117,8 @@ class TextFamily(BaseFamily):
                 "Try demo-diffusion-lm."
             )
         settings = request.settings
+        if request.is_joint and "tolerance" not in self.sample_settings:
+            raise InputError(f"A model of the family {self.name} has no joint projection.")
         if settings.projection == "greedy" or not settings.temperature:
             idle = ["top_p", "min_p"] + ["temperature"] * bool(settings.temperature)
             warn_of_idle(request, idle, "when the best token is always taken")
@@ -120,13 +131,15 @@ class TextFamily(BaseFamily):
         self, model: Model, request: Request, blocks: Blocks
     ) -> list[tuple[Guidance, Any]]:
         found: list[tuple[Guidance, Any]] = []
-        tokenizer = model.tokenizer
-        if specs := [each for each in request.guides if each.steers]:
-            guides = tuple(BoundGuide.for_logits(each, tokenizer, blocks) for each in specs)
-            guidance = LogitGuidance(guides, tokenizer.start_id if model.responds else None)
-            block = blocks.block_size, tokenizer.vocab_size
-            found.append((guidance, first_states(specs, len(request.prompts), block)))
-        prompts = [""] * len(request.prompts) if model.responds else request.prompts
+        tokenizer, count = model.tokenizer, len(request.prompts)
+        specs = [each for each in request.guides if each.steers]
+        guides = tuple(BoundGuide.for_logits(each, tokenizer, blocks) for each in specs)
+        separator = tokenizer.start_id if model.responds else None
+        block = blocks.block_size, tokenizer.vocab_size
+        by_draws = request.is_joint and reads_draws(specs)
+        if specs and not by_draws:
+            found.append((LogitGuidance(guides, separator), first_states(specs, count, block)))
+        prompts = [""] * count if model.responds else request.prompts
         is_spaced = np.array([bool(tokenizer.cut_space(prompt)) for prompt in prompts])
         if is_spaced.any() and request.constraints.template is None:
             found.append((NewWord(tokenizer.follows_a_space), is_spaced))
@@ -134,4 +147,7 @@ class TextFamily(BaseFamily):
             request.constraints, tokenizer, request.settings, prompts
         ):
             found.append(constraint)
+        if specs and by_draws:  # last, since it draws under all the other guidance
+            guidance = DrawGuidance(guides, np.array(tokenizer.end_ids), separator)
+            found.append((guidance, DrawState.first(len(guides), count, *block)))
         return found

@@ -71,6 +71,11 @@ class Request:
     trajectory: bool
     warns_of_prompts: bool = True  # false if they are the editor's, and not the user's
 
+    @property
+    def is_joint(self) -> bool:
+        """Whether it is written under the joint projection, once its family has checked it."""
+        return self.settings.projection == "joint"
+
 
 class TrainingStart(NamedTuple):
     """What a run begins or resumes with."""

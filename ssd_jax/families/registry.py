@@ -28,7 +28,8 @@ log = logging.getLogger(__name__)
 _BUILT_IN: Any = SimplexFamily, EmbeddingFamily, ClassifierFamily, AutoregressiveFamily
 FAMILIES = {each.name: each for each in _BUILT_IN}
 _FAMILY_SECTIONS = {section for each in _BUILT_IN for section in each.sections}
-_NO_HEAD = "diffusion.next_token_weight=0.0"  # as in every config that was stored without the field
+# As in every config that was stored without these fields.
+_NO_HEAD = "diffusion.next_token_weight=0.0", "diffusion.joint_projection=False"
 
 
 def family_of(config: Config) -> Family:
@@ -105,7 +106,7 @@ def check_training_config(values: Mapping[str, Any]) -> Config:
         for section in SECTIONS
         for name, value in changed_fields(getattr(config, section)).items()
     )
-    if ignored := [each for each in changed if each.startswith(unused) and each != _NO_HEAD]:
+    if ignored := [each for each in changed if each.startswith(unused) and each not in _NO_HEAD]:
         log.warning(f"These settings don't apply to {family.name}: {', '.join(ignored)}.")
     return config
 

@@ -7,6 +7,7 @@ import os
 from ssd_jax.data.pairs import prompt_context
 from ssd_jax.data.tokenizer import Tokenizer
 from ssd_jax.families.family import Model, Request
+from ssd_jax.guidance.lexical.constraints import gaps_of, literals_of
 from ssd_jax.protocols import Blocks, Continuation, Sample
 from ssd_jax.utils.errors import InputError
 
@@ -68,7 +69,8 @@ class TextCodec:
         self._contexts = [encode_prompt(model, text) for text in request.prompts]
         self.longest_context = model.config.model.max_length - blocks.block_size
         self._cuts = [blocks.window_start(len(x), self.longest_context) for x in self._contexts]
-        self.window_token = tokenizer.window_token
+        self.window_token, template = tokenizer.window_token, request.constraints.template
+        self._literals = None if template is None else literals_of(template, tokenizer)
         self.max_new_tokens = request.constraints.tokens_to_write(settings.max_new_tokens)
         # Only in packed rows has a model seen text after an end token. Any other model would
         # write padding there, so it goes on with a new document.
@@ -110,9 +112,11 @@ class TextCodec:
             text = text[: len(typed)].lstrip(" \t") + text[len(typed) :]
         elif not tokenizer.trimmed(prompt):
             text = _without_added_space(tokenizer, text)
-        return Sample(
-            prompt, text, continuation.tokens, continuation.ended, cut, continuation.calls
-        )
+        own = continuation.tokens, continuation.ended, cut, continuation.calls
+        return Sample(prompt, text, *own, gaps=self._gaps(continuation, text))
+
+    def _gaps(self, continuation: Continuation, text: str) -> list[str] | None:
+        return gaps_of(self._literals, text) if self._literals and continuation.ended else None
 
 
 class ResponseCodec(TextCodec):
@@ -139,4 +143,5 @@ class ResponseCodec(TextCodec):
         if len(self.context(continuation)) + len(tokens) > self._window:
             self._warn_of_length()
         own = continuation.ended, self._cuts[index], continuation.calls
-        return Sample(self._prompts[index], text, tokens, *own, is_response=True)
+        gaps = self._gaps(continuation, text)
+        return Sample(self._prompts[index], text, tokens, *own, gaps=gaps, is_response=True)

@@ -4,13 +4,13 @@ import functools
 import logging
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import struct
-from jaxtyping import Array, ArrayLike, Bool, Float, Int
+from jaxtyping import Array, ArrayLike, Bool, Float, Int, Shaped
 
 from ssd_jax import parallel
 from ssd_jax.data.tokenizer import Tokenizer
@@ -23,6 +23,8 @@ from ssd_jax.utils import backend
 log = logging.getLogger(__name__)
 
 _ROWS_AT_ONCE_ON_A_CPU = 4
+
+State = TypeVar("State")
 
 
 class BoundGuide(struct.PyTreeNode):
@@ -117,15 +119,16 @@ class LogitGuidance(GradientGuidance):
     def __call__(
         self, prediction: TokenPrediction, step: Step, states: tuple[GuideState, ...]
     ) -> tuple[TokenPrediction, tuple[GuideState, ...]]:
-        if self.separator is not None:
-            step = step._replace(
-                context=step.context.without_first(step.context.index_of(self.separator))
-            )
+        step = step._replace(context=without_prompt(step.context, self.separator))
         shifts, after = zip(
             *(_shift(x, prediction, step, own) for x, own in zip(self.guides, states, strict=True)),
             strict=True,
         )
         return prediction._replace(logits=sum(shifts, prediction.logits)), after
+
+
+def without_prompt(context: Context, separator: int | None) -> Context:
+    return context if separator is None else context.without_first(context.index_of(separator))
 
 
 def _shift(
@@ -135,7 +138,7 @@ def _shift(
     is_due = jnp.asarray(guide.fresh)[step.number] & (step.written % guide.period == 0)
     is_due &= jnp.asarray(step.is_writing) & ~jnp.asarray(state.is_met)
     gradient = functools.partial(_with_gradient, guide, prediction.time)
-    state = _on_due_rows(guide, gradient, prediction.logits, step.context, state, is_due)
+    state = on_due_rows(guide, gradient, prediction.logits, step.context, state, is_due)
     scaled = jnp.asarray(state.direction) * guide.scale
     shift = jax.vmap(guide.rule.shift)(scaled, prediction.logits, step.context)
     return jnp.where(jnp.asarray(guide.active)[step.number], shift, 0), state
@@ -159,14 +162,14 @@ def _with_gradient(
     return GuideState(state.target, state.has_gradient | gradient.any(), is_met, direction)
 
 
-def _on_due_rows(
+def on_due_rows(
     guide: BoundGuide,
-    update: Callable[..., GuideState],
-    logits: Float[Array, "batch block vocab"],
+    update: Callable[[Array, Context, State], State],
+    blocks: Shaped[Array, "batch block ..."],
     context: Context,
-    state: GuideState,
+    state: State,
     is_due: Bool[Array, " batch"],
-) -> GuideState:
+) -> State:
     """Applies `update` to the due rows. A CPU takes a few at a time, so the others cost nothing."""
     capacity, is_cpu = context.tokens.shape[1], backend.platform() == "cpu"
     count = min(_ROWS_AT_ONCE_ON_A_CPU, len(is_due)) if is_cpu else len(is_due)
@@ -174,13 +177,13 @@ def _on_due_rows(
     sizes = sorted({max(capacity >> each, 1) for each in range(3 if guide.trims_context else 1)})
     order = jnp.argsort(jnp.where(is_due, context.lengths, capacity + 1))
 
-    def trimmed(size: int, logits: Array, context: Context, state: GuideState) -> GuideState:
-        return jax.vmap(update)(logits, context._replace(tokens=context.tokens[:, :size]), state)
+    def trimmed(size: int, blocks: Array, context: Context, state: State) -> State:
+        return jax.vmap(update)(blocks, context._replace(tokens=context.tokens[:, :size]), state)
 
-    def update_some(number: Int[Array, ""], state: GuideState) -> GuideState:
+    def update_some(number: Int[Array, ""], state: State) -> State:
         chosen = jax.lax.dynamic_slice_in_dim(order, number * count, count)
         fitting = ((context.lengths * is_due)[chosen].max() > jnp.array(sizes[:-1], int)).sum()
-        own = jax.tree.map(lambda x: x[chosen], (logits, context, state))
+        own = jax.tree.map(lambda x: x[chosen], (blocks, context, state))
         new = jax.lax.switch(fitting, [functools.partial(trimmed, x) for x in sizes], *own)
         places = jnp.where(is_due[chosen], chosen, len(is_due))
         return jax.tree.map(lambda old, x: old.at[places].set(x, mode="drop"), state, new)

@@ -74,6 +74,11 @@ class GuideSpec:
         return (self.during, self.every) != ((0, 1), 1)
 
     @property
+    def needs_every_step(self) -> bool:
+        """Whether it counts on a block's many steps, as the paper's guidance does."""
+        return self.steers and (self.has_own_steps or isinstance(self.rule, PaperRule))
+
+    @property
     def has_default_rule(self) -> bool:
         return (self.rule, self.scale) == (DefaultRule(), DEFAULT_STRENGTH)
 

@@ -1,6 +1,7 @@
-"""Turns predicted logits into tokens: greedily, by sampling, or by keeping the whole nucleus."""
+"""Turns predicted logits into tokens: each position alone, or each given those before it."""
 
-from typing import NamedTuple, Self
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol, Self
 
 import jax
 import jax.numpy as jnp
@@ -34,11 +35,12 @@ class Projection(struct.PyTreeNode):
 
     @classmethod
     def create(cls, settings: SampleConfig) -> Self:
+        kind = "sampling" if settings.projection in ("auto", "joint") else settings.projection
         return cls(
             top_p=jnp.float32(settings.top_p),
             min_p=jnp.float32(settings.min_p),
             temperature=jnp.float32(max(settings.temperature, 1e-6)),
-            kind=settings.projection if settings.temperature > 0 else "greedy",
+            kind=kind if settings.temperature > 0 else "greedy",
         )
 
     def __call__(self, logits: Float[Array, " vocab"], key: PRNGKeyArray) -> Choice:
@@ -77,6 +79,27 @@ class GumbelProjection(Projection):
         return gumbel_top_p(self._tempered(logits - logits.max()), self.top_p, noise)
 
 
+Logits = Float[Array, "batch vocab"]  # of one position
+
+
+class Joint(Protocol):
+    """What makes a block's positions depend on each other."""
+
+    def correction(self, position: Int[Array, ""], tokens: Int[Array, "batch block"]) -> Logits:
+        """What the `tokens` before a position add to its logits. Later ones are not read."""
+
+    def errors(self, tokens: Int[Array, "batch block"]) -> Float[Array, "batch block"]:
+        """How far the distribution that gave each token is expected to be from the right one."""
+
+
+class Filter(NamedTuple):
+    """Changes each position's logits as a block is drawn, by a state that follows the tokens."""
+
+    first: Any
+    apply: Callable[[Any, Int[Array, ""], Logits], Logits]
+    advance: Callable[[Any, Int[Array, ""], Int[Array, " batch"]], Any]
+
+
 class TokenPrediction(NamedTuple):
     """A block's predicted logits, with the means to choose its tokens. Guidance acts on this.
 
@@ -88,14 +111,48 @@ class TokenPrediction(NamedTuple):
     projection: Projection
     keys: Key[Array, "batch block"]
     forced: Choice | None = None  # set by guidance that chooses the tokens itself
+    # Only with the joint projection:
+    joint: Joint | None = None
+    filters: tuple[Filter, ...] = ()  # which every draw obeys
+    given: Bool[Array, "batch block"] | None = None  # positions that a template has decided
 
     def choose(self) -> Choice:
-        """Projects each position by itself, unless guidance has chosen already."""
+        """Projects the block, unless guidance has chosen already."""
         if self.forced is not None:
             return self.forced
+        if self.joint is not None:
+            return self.draw()[1]
         return self.checked(jax.vmap(jax.vmap(self.projection))(self.logits, self.keys))
+
+    def draw(self, *more: Filter) -> tuple[Float[Array, "batch block vocab"], Choice]:
+        """Projects from left to right. It also returns the logits that each token came from."""
+        filters = *self.filters, *more
+
+        def add(before: tuple[Array, list], position: Int[Array, ""]) -> tuple:
+            (tokens, states), logits = before, self.logits[:, position]
+            if self.joint is not None:
+                logits += self.joint.correction(position, tokens)
+            for each, state in zip(filters, states, strict=True):
+                logits = each.apply(state, position, logits)
+            choice = jax.vmap(self.projection)(logits, self.keys[:, position])
+            pairs = zip(filters, states, strict=True)
+            states = [each.advance(state, position, choice.tokens) for each, state in pairs]
+            return (tokens.at[:, position].set(choice.tokens), states), (logits, choice)
+
+        first = jnp.zeros(self.keys.shape, jnp.int32), [each.first for each in filters]
+        _, drawn = jax.lax.scan(add, first, jnp.arange(self.keys.shape[1]))
+        logits, choice = jax.tree.map(lambda x: x.swapaxes(0, 1), drawn)
+        return logits, self.checked(choice)
 
     def checked(self, choice: Choice) -> Choice:
         """Marks the positions whose logits are not finite."""
         is_finite = jnp.isfinite(self.logits.sum(axis=-1))
         return choice._replace(tokens=jnp.where(is_finite, choice.tokens, NOT_FINITE))
+
+
+def forcing(
+    logits: Float[Array, "*lead vocab"], tokens: Int[Array, "*lead"], where: Bool[Array, "*lead"]
+) -> Float[Array, "*lead vocab"]:
+    """Rules out all but the `tokens` at the positions `where`."""
+    is_own = jax.nn.one_hot(tokens, logits.shape[-1], dtype=bool)
+    return jnp.where(where[..., None], jnp.where(is_own, 0, -1e30), logits)

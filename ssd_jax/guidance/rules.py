@@ -6,7 +6,7 @@ import numpy as np
 from flax import struct
 from jaxtyping import Array, Bool, Float
 
-from ssd_jax.config.rules import BELOW_ONE, POSITIVE, between, setting
+from ssd_jax.config.rules import BELOW_ONE, NOT_NEGATIVE, POSITIVE, between, setting
 from ssd_jax.protocols import Context
 
 Logits = Float[Array, "block vocab"]
@@ -59,6 +59,23 @@ class DefaultRule(Rule):
     )
     unguided_share: float = setting(
         0.15, BELOW_ONE, "The last part of a guide's steps, which is left free to mend the grammar."
+    )
+    draws: int = setting(
+        6,
+        NOT_NEGATIVE,
+        "Under the joint projection, a classifier reads up to so many draws of an open block. "
+        "With 0, it reads the predicted distributions, and gives only its gradient.",
+    )
+    margin: float = setting(
+        1.0,
+        NOT_NEGATIVE,
+        "A draw aims so many log odds past the goal, since the best of several is overrated.",
+    )
+    fluency: float = setting(
+        0.15, NOT_NEGATIVE, "The log odds that a draw loses for each nat by which it surprises."
+    )
+    ending: float = setting(
+        3.0, NOT_NEGATIVE, "The log odds that a draw loses if it ends the text short of its aim."
     )
     pools_positions = True  # since the gradient at any one position is mostly noise
     stops_at_goal = True

@@ -42,8 +42,14 @@ class WholeTextScore:
     def __init__(self, specs: Sequence[GuideSpec], tokenizer: Tokenizer, index: int) -> None:
         self._specs, self._tokenizer, self._index = specs, tokenizer, index
         self.has_goal = all(spec.has_goal for spec in specs)  # which is met at a score of 0
+        self._known: dict[str, float] = {}
 
     def __call__(self, texts: Sequence[str]) -> Float[np.ndarray, " texts"]:
+        if new := [text for text in dict.fromkeys(texts) if text not in self._known]:
+            self._known.update(zip(new, self._total(new), strict=True))
+        return np.array([self._known[text] for text in texts])
+
+    def _total(self, texts: Sequence[str]) -> Float[np.ndarray, " texts"]:
         total = np.zeros(len(texts))
         for spec in self._specs:
             if score := spec.text_score:

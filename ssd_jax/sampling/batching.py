@@ -22,6 +22,18 @@ _SMALLEST_CACHE = 64
 _COLUMNS = 8  # the fields of `Rows` that have one number for each row
 
 
+def _write_in_order(writer: "Writer", wanted: Sequence[Continuation]) -> Iterator[Continuation]:
+    """Writes the continuations, and yields each as soon as those before it are finished too."""
+    waiting = [_Row.begin(writer.codec, each) for each in wanted]
+    by_length = sorted(waiting, key=lambda row: len(row.window))  # to waste little on padding
+    for first in range(0, len(by_length), writer.batch_size):
+        batch = Batch(writer, by_length[first : first + writer.batch_size])
+        while not batch.is_finished:
+            batch.write(writer.align_every)
+        while waiting and waiting[0].text.is_finished:
+            yield waiting.pop(0).text
+
+
 class Writer(NamedTuple):
     """All that turns prompts into tokens, for one request."""
 
@@ -34,18 +46,7 @@ class Writer(NamedTuple):
     align_every: int | None = None  # in tokens: rows wait for each other at its multiples
     watcher: Watcher | None = None
     inspect: Callable[[tuple[Any, ...]], None] = lambda _: None  # a finished batch's states
-
-
-def write_in_order(writer: Writer, wanted: Sequence[Continuation]) -> Iterator[Continuation]:
-    """Writes the continuations, and yields each as soon as those before it are finished too."""
-    waiting = [_Row.begin(writer.codec, each) for each in wanted]
-    by_length = sorted(waiting, key=lambda row: len(row.window))  # to waste little on padding
-    for first in range(0, len(by_length), writer.batch_size):
-        batch = Batch(writer, by_length[first : first + writer.batch_size])
-        while not batch.is_finished:
-            batch.write(writer.align_every)
-        while waiting and waiting[0].text.is_finished:
-            yield waiting.pop(0).text
+    write: Callable[["Writer", Sequence[Continuation]], Iterator[Continuation]] = _write_in_order
 
 
 @dataclasses.dataclass
@@ -114,11 +115,13 @@ class Batch:
     def is_finished(self) -> bool:
         return all(row.text.is_finished for row in self._rows)
 
-    def write(self, tokens: int | None = None, steps: tuple[int, int] | None = None) -> None:
+    def write(
+        self, tokens: int | Sequence[int] | None = None, steps: tuple[int, int] | None = None
+    ) -> None:
         """Writes so many more tokens of each row, or takes only some `steps` of the next block."""
         writer, decoder = self._writer, self._writer.decoder
-        more = tokens or writer.codec.max_new_tokens
-        pauses = [len(row.text.tokens) + more for row in self._rows]
+        more = writer.codec.max_new_tokens if tokens is None else tokens
+        pauses = np.add([len(row.text.tokens) for row in self._rows], more).tolist()
         while any(is_due := [self._is_due(*x) for x in zip(self._rows, pauses, strict=True)]):
             self._call(is_due, pauses, steps or (0, decoder.steps))
             if steps:
@@ -168,9 +171,8 @@ class Batch:
             self._append(row, after.tokens[index, first:last].tolist())
             if steps[1] < writer.decoder.steps:
                 block = after.tokens[index, last : last + writer.decoder.block_size]
-                row.text.unsettled = _finite(
-                    block[: codec.max_new_tokens - after.written[index]].tolist()
-                )
+                block = block[: codec.max_new_tokens - after.written[index]]
+                row.text.unsettled = _finite(block[block != NO_TOKEN].tolist())
 
     def _encode(self, is_due: list[bool], pauses: list[int]) -> None:
         """Begins the due rows whose windows are new, or have moved."""

@@ -1,7 +1,7 @@
-"""Changes as few words of a text as it takes to satisfy guides.
+"""Edits a text by noising and denoising a few of its words, until it satisfies the guides.
 
-Each round finds the words that count most against the guides, has the model write others in their
-place under the guides' gradient, and keeps the replacement that best joins score with fluency.
+A round noises the spans round the words that count most against the guides. It denoises each at
+several lengths, under the guides' gradient, and keeps the result that gains most for what it costs.
 """
 
 import dataclasses
@@ -19,31 +19,29 @@ from ssd_jax.config.rules import between, check_value, refuse_conflicts
 from ssd_jax.data.words import SPELLED_WORD, is_word
 from ssd_jax.families.family import Model
 from ssd_jax.families.token_losses import losses_after
-from ssd_jax.guidance.guide import Draft, Guide
+from ssd_jax.guidance.gradient import BoundGuide, LogitGuidance, first_states
+from ssd_jax.guidance.guide import Draft, Guide, spec_of
+from ssd_jax.guidance.lexical.layout import NEW_WORD, Layout, first_opening
+from ssd_jax.guidance.rules import DefaultRule
 from ssd_jax.guidance.whole_text import WholeTextScore
 from ssd_jax.protocols import Sample
-from ssd_jax.sampling.edit_score import EditScore, Words, joined
-from ssd_jax.sampling.pipeline import samples_of
+from ssd_jax.sampling.gaps import Gap, fill, tokens_after
 from ssd_jax.sampling.plan import Plan, plan_of
 from ssd_jax.sampling.request import SearchRequest, check_request
 from ssd_jax.utils.errors import InputError
 
+Words = tuple[str, ...]  # and marks, each with the white space before it
+
 DEFAULT_AMOUNT = 0.5
 _MAX_CHARACTERS = 20_000
-_WORD = regex.compile(rf"\s*+(?:{SPELLED_WORD})")  # or a mark, with the white space before it
+_WORD = regex.compile(rf"\s*+(?:{SPELLED_WORD})")
 _LONGEST_SENTENCE = 40  # in words and marks; a longer one is edited in parts
-_LONGEST_SPAN = 3  # words that one round may remove, or put in
-_SLIGHT = 0.1  # in a label's log odds: no word is changed to gain less than this
-_PLACES = 2  # words that a round tries to replace
-_DRAWS = 16  # continuations that the model writes from each start
-_FINALISTS = 40  # the most fluent candidates, which the guides then read; with no head, all
-# What a candidate's merit is made of, in nats of fluency.
-_COST_OF_A_CHANGE = 2.0
-_WORTH_OF_BEST_GAIN = 24.0
-_WORTH_OF_GOAL = 4.0
-# The most harm to fluency, in nats, that a change may do: so much, and more for each of log odds.
-_HARM_ALLOWED, _HARM_FOR_A_GAIN = 5.0, 2.0
-_NEW_TOKENS_SHARE = 0.5  # of their loss; in full it would always be better to delete
+_PLACES, _REACH = 2, 2  # a span has one of the worst words, and up to so many others
+_LENGTHS = (0, *[1, 2] * 4, *[3, 4] * 3, 5)  # of a span's candidates, in tokens
+_FINALISTS = 40  # the candidates of least cost, which the guides then read
+_COST_OF_A_WORD = 0.5  # in log odds, for changing it
+_USUAL_LOSS = 2.5  # in nats: a token does no harm up to this
+_WIDENING = 8  # divides the model's cuts, since the word that a guide wants is often a rare one
 
 
 class EditPlan(NamedTuple):
@@ -82,17 +80,20 @@ def plan_edit(
     )
     amount = DEFAULT_AMOUNT if amount is None else amount
     amount = check_value("amount", amount, float, between(0, 1))
-    return EditPlan(
-        plan_of(model, dataclasses.replace(request, warns_of_prompts=False), search), amount
-    )
+    # Rows of different lengths gain nothing from drafts.
+    plain = {"verify": False, "next_token": True} if request.settings.verify else {}
+    named = {**request.named, **plain}
+    request = dataclasses.replace(request, named=named, warns_of_prompts=False)
+    return EditPlan(plan_of(model, request, search), amount)
 
 
 def edits_of(edit: EditPlan, skip: int = 0) -> Iterator[Sample]:
     """Yields `num_samples` edits of each of the plan's prompts, past `skip`."""
     model, request = edit.plan.model, edit.plan.request
+    layout = Layout.of(model.tokenizer)
     for number in range(skip, len(request.prompts) * request.num_samples):
         index, sample = divmod(number, request.num_samples)
-        editor = _Editor(edit.plan, index, sample)
+        editor = _Editor(edit.plan, layout, index, sample)
         text = editor.edit(request.prompts[index], edit.amount)
         tokens = model.tokenizer.encode(text)
         yield Sample("", text, tokens, True, 0, editor.calls, info=editor.info(text))
@@ -129,20 +130,20 @@ def _spliced(words: Words, start: int, stop: int, new: Words) -> Words:
     return tuple(result)
 
 
-def _harm(
-    old: list[int],
-    old_losses: Float[np.ndarray, " old"],
-    new: list[int],
-    new_losses: Float[np.ndarray, " new"],
-) -> float:
-    """The loss of the tokens put in, and the rise in the loss of those after them.
+def _joined(words: Sequence[str]) -> str:
+    return "".join(words).strip()
 
-    A comparison of whole likelihoods would reward the removal of any rare word.
-    """
-    start = len(os.path.commonprefix([old, new]))  # type: ignore[type-var]
-    kept = len(os.path.commonprefix([old[start:][::-1], new[start:][::-1]]))  # type: ignore[type-var]
-    rises = new_losses[len(new) - kept :] - old_losses[len(old) - kept :]
-    return _NEW_TOKENS_SHARE * new_losses[start : len(new) - kept].sum() + rises.clip(0).sum()
+
+def _spans(words: Words, worst: Sequence[int]) -> list[tuple[int, int]]:
+    """The spans to noise. A neutral sentence may need an addition, so one is empty."""
+    end = len(words) - (not is_word(words[-1]))
+    spans = {
+        (start, stop)
+        for n in worst
+        for start in range(max(n - _REACH, 0), n + 1)
+        for stop in range(n + 1, min(start + _REACH + 1, end) + 1)
+    }
+    return sorted(spans | {(end, end)})
 
 
 def _linear_score(draft: Draft) -> Float[Array, ""]:
@@ -150,109 +151,121 @@ def _linear_score(draft: Draft) -> Float[Array, ""]:
 
 
 class _Editor:
-    def __init__(self, plan: Plan, index: int, sample: int) -> None:
-        self._model, self._request, self.calls = plan.model, plan.request, 0
-        self._score = EditScore(WholeTextScore(plan.request.guides, plan.model.tokenizer, index))
-        self._has_head = plan.model.has_next_token_probabilities
-        self._encoders = plan.scorer.encoders
-        self._diffuses = plan.writer.decoder.name == "diffusion"
+    def __init__(self, plan: Plan, layout: Layout, index: int, sample: int) -> None:
+        self._plan, self._layout, self._tokenizer, self.calls = (
+            plan,
+            layout,
+            plan.model.tokenizer,
+            0,
+        )
+        self._score = WholeTextScore(plan.request.guides, self._tokenizer, index)
         self._rng = np.random.default_rng([plan.request.seed, index, sample])
 
     def info(self, text: str) -> dict[str, Any]:
-        scores = {name: float(score([text])[0]) for name, score in self._encoders.items()}
-        passed = bool(self._score.needs_no_edit([text])) if self._score.has_goal else None
-        decoder = "diffusion" if self._diffuses else "next_token"
+        scores = {name: float(x([text])[0]) for name, x in self._plan.scorer.encoders.items()}
+        passed = self._is_met(text) if self._score.has_goal else None
+        decoder = self._plan.writer.decoder.name
         return {"decoder": decoder, "attempts": 1, "passed": passed, "scores": scores}
 
     def edit(self, text: str, amount: float) -> str:
         """Edits the sentences, from the worst, until the whole text meets the guides."""
         sentences = _sentences(text)
         words = sum(is_word(word) for each in sentences for word in each)
-        allowed, score = max(math.floor(amount * words), amount > 0), self._score
-        for index in np.argsort(score.of_texts(list(map(joined, sentences))), kind="stable"):
-            if not allowed or score.needs_no_edit([word for each in sentences for word in each]):
+        allowed = max(math.floor(amount * words), amount > 0)
+        for index in np.argsort(self._score(list(map(_joined, sentences))), kind="stable"):
+            if not allowed or self._is_met(_joined([word for each in sentences for word in each])):
                 break
-            if score.needs_no_edit(before := sentences[index]):
-                continue
+            before = sentences[index]
             while better := self._improved(sentences[index], before, allowed):
                 sentences[index] = better
             allowed -= changed_words(before, sentences[index])
         return "".join(word for each in sentences for word in each) + text[len(text.rstrip()) :]
 
+    def _is_met(self, text: str) -> bool:
+        return self._score.has_goal and bool(self._score([text])[0] >= 0)
+
     def _improved(self, words: Words, original: Words, allowed: int) -> Words | None:
-        """The sentence after one more replacement, or None if it needs none or none helps."""
-        score, spent = self._score([words]), changed_words(original, words)
-        if spent >= allowed or self._score.meet_goal(score, original)[0]:
+        """The sentence after one more change, or None if it needs none or none is worth making."""
+        spent = changed_words(original, words)
+        if spent >= allowed or not any(map(is_word, words)) or self._is_met(_joined(words)):
             return None
         changes = {x: changed_words(original, x) for x in self._candidates(words)}
         candidates = [x for x, changed in changes.items() if x and spent < changed <= allowed]
         if not candidates:
             return None
-        sizes = np.array([changes[x] for x in candidates])
-        harms = self._harms(words, candidates)
-        merits = -harms - _COST_OF_A_CHANGE * sizes
-        most = _FINALISTS if self._has_head else None
-        finalists = np.argsort(-merits, kind="stable")[:most]
-        scores = self._score([candidates[n] for n in finalists])
-        gains, least = scores.total - score.total, _SLIGHT * self._score.has_goal
-        if self._score.has_goal:
-            gains[harms[finalists] > _HARM_ALLOWED + _HARM_FOR_A_GAIN * gains] = 0
-        if not gains.max() > least:
-            return None
-        worth = _WORTH_OF_BEST_GAIN * gains / gains.max()
-        worth += _WORTH_OF_GOAL * self._score.meet_goal(scores, original)
-        merits = np.where(gains > least, merits[finalists] + worth, -np.inf)
-        return candidates[finalists[merits.argmax()]]
+        costs = self._harms(words, candidates)
+        costs += [_COST_OF_A_WORD * (changes[x] - spent) for x in candidates]
+        most = _FINALISTS if self._plan.model.has_next_token_probabilities else None
+        finalists = np.argsort(costs, kind="stable")[:most]
+        now, *scores = self._score(
+            [_joined(x) for x in (words, *map(candidates.__getitem__, finalists))]
+        )
+        gains = np.subtract(scores, now)
+        if (
+            not self._score.has_goal
+        ):  # such a score has no scale, and its best gain is always worth making
+            gains *= 2 * costs.max() / max(gains.max(), 1e-30)
+        merits = np.where(gains > 0, gains - costs[finalists], -np.inf)
+        return candidates[finalists[merits.argmax()]] if merits.max() > 0 else None
 
     def _candidates(self, words: Words) -> Iterator[Words]:
-        """Rewrites the text round each of the words without which it would score best."""
-        without = self._score([words[:n] + words[n + 1 :] for n in range(len(words))]).total
-        without[[not is_word(word) for word in words]] = -np.inf
-        worst = np.argsort(-without, kind="stable")[:_PLACES].tolist()
-        end = len(words) - (not is_word(words[-1]))  # a neutral sentence may need an addition
-        spans = sorted({(max(n - back, 0), n) for n in worst for back in (0, 1)} | {(end, end)})
-        for (start, last), written in zip(spans, self._continuations(words, spans), strict=True):
-            fills = dict.fromkeys(x[:size] for x in written for size in range(_LONGEST_SPAN + 1))
-            for stop in range(last, min(start + _LONGEST_SPAN, len(words)) + 1):
-                yield from (_spliced(words, start, stop, new) for new in fills)
+        """Denoises the spans round the words without which the sentence would score best."""
+        tokenizer, places = self._tokenizer, [n for n, x in enumerate(words) if is_word(x)]
+        without = self._score([_joined(words[:n] + words[n + 1 :]) for n in places])
+        worst = [places[n] for n in np.argsort(-without, kind="stable")[:_PLACES]]
+        gradient, spans, gaps, targets = self._score.gradient(_joined(words)), [], [], []
+        for start, stop in _spans(words, worst):
+            before = tokenizer.opened(tokenizer.encode(_joined(words[:start])) if start else [])
+            rest = "".join(words[stop:])
+            after = tokens_after(tokenizer, rest) or tokenizer.encode(rest) if rest else []
+            after += [tokenizer.end_id] * self._plan.writer.decoder.block_size
+            opening = NEW_WORD if start else first_opening(tokenizer)
+            gaps += [Gap(before, opening, length, after) for length in _LENGTHS]
+            spans += [(start, stop)] * len(_LENGTHS)
+            targets += [gradient[min(len(before) - 1, len(gradient) - 1)]] * len(_LENGTHS)
+        for span, tokens in zip(spans, self._denoised(gaps, np.array(targets)), strict=True):
+            lead = tokenizer.encode("a")  # some tokenizers space a token by what comes before it
+            new = tokenizer.decode(lead + tokens)[len(tokenizer.decode(lead)) :]
+            if "\n" not in new and "\ufffd" not in new and tokenizer.unknown_id not in tokens:
+                yield _spliced(words, *span, tuple(_WORD.findall(new)))
 
-    def _continuations(self, words: Words, spans: list[tuple[int, int]]) -> list[list[Words]]:
-        """What the model writes from the start of each span, guided as the span's last word is."""
-        model, tokenizer = self._model, self._model.tokenizer
-        prompts = [joined(words[:start]) for start, _ in spans]
-        gradient = self._score.gradient(joined(words))
-        places = [len(tokenizer.encode(joined(words[:last]))) for _, last in spans]
-        guide = Guide(_linear_score, targets=gradient[np.minimum(places, len(gradient) - 1)])
-        # These settings are checked already, so they stand in for the model's own.
-        settings = dataclasses.replace(self._request.settings, max_new_tokens=8)
-        config = dataclasses.replace(model.config, sample=settings)
-        request, search = check_request(
-            model := dataclasses.replace(model, config=config),
-            prompts,
-            guides=[guide],
-            num_samples=_DRAWS,
-            attempts=1,
-            seed=int(self._rng.integers(2**32)),
-            batch_size=self._request.batch_size,
-            next_token=settings.verify or settings.next_token,  # so short a text needs no drafts
+    def _denoised(
+        self, gaps: list[Gap], targets: Float[np.ndarray, "gaps vocab"]
+    ) -> list[list[int]]:
+        """One gradient of the guides serves all the candidates, as a guide that is linear."""
+        writer, tokenizer = self._plan.writer, self._tokenizer
+        rule = DefaultRule(plausible=DefaultRule.plausible / _WIDENING)
+        spec, block = (
+            spec_of(Guide(_linear_score, targets=targets, rule=rule)),
+            writer.decoder.block_size,
         )
-        plan = plan_of(model, dataclasses.replace(request, warns_of_prompts=False), search)
-        plan = plan._replace(scorer=plan.scorer._replace(checks_fluency=False))
-        written: list[list[Words]] = [[] for _ in spans]
-        for number, sample in enumerate(samples_of(plan)):
-            self.calls += sample.network_calls
-            new = _WORD.findall(sample.text.split("\n")[0])
-            written[number // _DRAWS].append(tuple(new if sample.ended else new[:-1]))
-        return written
+        guidance = (
+            self._layout,
+            LogitGuidance((BoundGuide.for_logits(spec, tokenizer, writer.decoder),)),
+        )
+        states = first_states([spec], len(gaps), (block, tokenizer.vocab_size))
+        writer = writer._replace(guidance=guidance, inspect=lambda _: None)
+        texts = fill(writer, gaps, int(self._rng.integers(2**32)), states)
+        self.calls += sum(each.calls for each in texts)
+        return [each.tokens for each in texts]
 
     def _harms(self, words: Words, candidates: Sequence[Words]) -> Float[np.ndarray, " candidates"]:
-        """How much less fluent than `words` each candidate is, by the next-token head."""
-        model = self._model
-        if not self._has_head:
+        """How much less fluent than `words` each candidate is, by the next-token head.
+
+        It is the loss of the new tokens and of those after them, above what is usual and what they
+        had. A comparison of whole likelihoods would reward the removal of any rare word.
+        """
+        model, tokenizer = self._plan.model, self._tokenizer
+        if not model.has_next_token_probabilities:
             return np.zeros(len(candidates))
-        texts = model.tokenizer.encode([joined(each) for each in (words, *candidates)])
-        start, end = model.tokenizer.start_id, model.tokenizer.end_id
-        rows = [[*text, end] for text in texts]
-        losses = [each[0] for each in losses_after(model, [[start]] * len(rows), rows)]
-        before, *after = zip(rows, losses, strict=True)
-        return np.array([_harm(*before, *each) for each in after])
+        texts = tokenizer.encode([_joined(each) for each in (words, *candidates)])
+        old, *rows = [[*each, tokenizer.end_id] for each in texts]
+        (before, _), *found = losses_after(model, [[tokenizer.start_id]] * len(texts), [old, *rows])
+        self.calls, harms = self.calls + len(texts), []
+        for new, (losses, _) in zip(rows, found, strict=True):
+            start = len(os.path.commonprefix([old, new]))  # type: ignore[type-var]
+            kept = len(os.path.commonprefix([old[start:][::-1], new[start:][::-1]]))  # type: ignore[type-var]
+            earlier = np.append(np.zeros(len(new) - kept - start), before[len(old) - kept :])
+            harms.append((losses[start:] - earlier.clip(_USUAL_LOSS)).clip(0).sum())
+        # The worse the model knows such text, the less its own words can be trusted there.
+        return np.array(harms) * (before.mean() / _USUAL_LOSS) ** 2

@@ -61,16 +61,23 @@ class Rows(struct.PyTreeNode):
         keys = jax.vmap(jax.random.fold_in, (None, 0))(jax.random.key(limits.seed), self.prompt)
         return fold(keys, self.sample)
 
-    def append(
-        self, block: Int[Array, "batch block"], is_kept: Bool[Array, " batch"], limits: Limits
-    ) -> Self:
-        """Adds `block` to the rows that keep it, as far as the first stop token or the limit."""
+    def kept_of(
+        self, block: Int[Array, "batch block"], limits: Limits
+    ) -> tuple[Int[Array, " batch"], Bool[Array, " batch"]]:
+        """The tokens of `block` as far as the first stop token or the limit, and if it has one."""
         is_last = jnp.isin(block, limits.stop_tokens) | (block == NOT_FINITE)
         is_last |= (
             self.written[:, None] + jnp.arange(block.shape[1])[None] + 1 >= limits.max_new_tokens
         )
         stops = is_last.any(axis=1)
-        counts = jnp.where(stops, is_last.argmax(axis=1) + 1, block.shape[1]) * is_kept
+        return jnp.where(stops, is_last.argmax(axis=1) + 1, block.shape[1]), stops
+
+    def append(
+        self, block: Int[Array, "batch block"], is_kept: Bool[Array, " batch"], limits: Limits
+    ) -> Self:
+        """Adds `block` to the rows that keep it."""
+        counts, stops = self.kept_of(block, limits)
+        counts *= is_kept
         places = self.lengths[:, None] + jnp.arange(block.shape[1])[None]
         return self.replace(
             tokens=self.tokens.at[jnp.arange(len(block))[:, None], places].set(block, mode="drop"),

@@ -3,7 +3,7 @@
 import dataclasses
 import logging
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import jax
@@ -22,7 +22,7 @@ from ssd_jax.utils.errors import InputError
 
 log = logging.getLogger(__name__)
 
-_OF_TARGETS = ("words", "target", "control", "gaps")
+_OF_TARGETS = ("words", "target", "control")
 _BATCHES_SORTED_TOGETHER = 16  # more would waste less on padding, and hold finished rows longer
 _BATCHES_CHECKED_TOGETHER = 4  # so that the samples that are drawn again can fill a batch
 
@@ -30,6 +30,11 @@ _BATCHES_CHECKED_TOGETHER = 4  # so that the samples that are drawn again can fi
 def samples_of(plan: Plan, skip: int = 0, watcher: Watcher | None = None) -> Iterator[Sample]:
     """Samples a batch at a time as the result is read, leaving out the first `skip` samples."""
     request, scorer, writer = plan.request, plan.scorer, plan.writer
+    if plan.of_prompt:
+        first, done = divmod(skip, request.num_samples)
+        for index in range(first, len(request.prompts)):
+            yield from samples_of(plan.of_prompt(index), done * (index == first), watcher)
+        return
     watcher = Recorder() if request.trajectory else watcher
     if watcher and not parallel.is_alone():
         raise InputError("Denoising can be watched or recorded only in a single process.")
@@ -64,6 +69,16 @@ def _sample(plan: Plan, text: Continuation, passed: bool | None) -> Sample:
     return dataclasses.replace(sample, trajectory=trajectory, info=info | {"scores": text.scores})
 
 
+def with_misses_counted(samples: Iterable[Sample]) -> Iterator[Sample]:
+    """After the last sample, it logs the number that didn't pass."""
+    count = missed = 0
+    for count, sample in enumerate(samples, start=1):  # noqa: B007
+        missed += sample.info["passed"] is False
+        yield sample
+    if missed:
+        log.warning(f"{missed:,} of {count:,} samples missed a label, a check or a reward.")
+
+
 def check_can_sample(model: Model, traces: bool) -> None:
     """Finds out whether a model can sample at its own settings, given only its weights' shapes.
 
@@ -84,5 +99,6 @@ def check_can_sample(model: Model, traces: bool) -> None:
 def as_row(sample: Sample) -> dict[str, Any]:
     """A sample's fields in an output file."""
     left_out = "trajectory", *(_OF_TARGETS if sample.words is None else ())
+    left_out += ("gaps",) if sample.words is sample.gaps is None else ()
     left_out += () if sample.is_response else ("is_response",)
     return {name: value for name, value in vars(sample).items() if name not in left_out}

@@ -4,9 +4,10 @@ It goes by the arguments' values, so a setting at the model's own value changes 
 """
 
 import dataclasses
+import functools
 import logging
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -15,8 +16,10 @@ import jax.numpy as jnp
 from ssd_jax.config.rules import between, check_value, refuse_conflicts, updated
 from ssd_jax.config.sections import OF_DIFFUSION, Config, SampleConfig
 from ssd_jax.families.family import Family, Model, Request
+from ssd_jax.guidance.draws import reads_draws
 from ssd_jax.guidance.gradient import GradientCheck, tokens_per_gradient
 from ssd_jax.guidance.guide import GuideSpec
+from ssd_jax.guidance.lexical.constraints import LexicalConstraints, literals_of
 from ssd_jax.guidance.projection import GumbelProjection
 from ssd_jax.guidance.rules import PaperRule
 from ssd_jax.nn.few_positions import for_few_positions
@@ -26,6 +29,7 @@ from ssd_jax.sampling.batching import Writer
 from ssd_jax.sampling.decoders.classifier_free import ClassifierFree
 from ssd_jax.sampling.decoders.diffusion import Diffusion
 from ssd_jax.sampling.decoders.next_token import NextToken
+from ssd_jax.sampling.infilling import Infiller
 from ssd_jax.sampling.loop import Decoder
 from ssd_jax.sampling.request import SearchRequest, check_request
 from ssd_jax.sampling.search.base import BestOf, Retry, Search
@@ -39,6 +43,7 @@ log = logging.getLogger(__name__)
 _MAX_CANDIDATES = 10**7
 _DEFAULT_PARTICLES = 16
 _GUIDED_ATTEMPTS, _CONSTRAINED_ATTEMPTS = 8, 16  # an attempt with a gradient costs far more
+_SEED_STRIDE = 2_654_435_761  # so that nearby seeds share none of their templates' seeds
 _HEAD_MODES = "verify", "next_token"
 
 
@@ -48,6 +53,8 @@ class Plan(NamedTuple):
     writer: Writer
     scorer: Scorer
     stages: tuple[Stage, ...]  # each chooses among what the next one finds
+    # With a list of templates, each prompt has a plan of its own, and the rest is the first one's.
+    of_prompt: Callable[[int], "Plan"] | None = None
 
     @property
     def candidates(self) -> int:
@@ -61,12 +68,38 @@ def make_plan(model: Model, prompts: str | Sequence[str] = "", **arguments: Any)
 
 
 def plan_of(model: Model, request: Request, asked: SearchRequest) -> Plan:
+    if isinstance(templates := request.constraints.template, list) and model.family.continues_text:
+        for template in templates:
+            literals_of(template, model.tokenizer)
+        of_prompt = functools.partial(_of_prompt, model, request, asked)
+        first = dataclasses.replace(request, constraints=of_prompt(0).request.constraints)
+        return plan_of(model, first, asked)._replace(of_prompt=of_prompt)
     request = model.family.check_request(model, _with_decoder(model, request))
     scorer = _scorer(model, request, asked)
-    stages = _stages(model, request, asked, scorer)
+    infiller = Infiller.of(model, request)
+    stages = _stages(model, request, asked, scorer, infiller is not None)
     request = _widened(request, stages) if asked.rewards else request
-    writer = _writer(model, request, stages)
+    if infiller and not any(stage.resample_every for stage in stages):
+        free = dataclasses.replace(request, constraints=LexicalConstraints())
+        writer = _writer(model, request, stages, free)._replace(write=infiller.write)
+    else:
+        writer = _writer(model, request, stages, request)
     return Plan(model, request, writer, scorer._replace(codec=writer.codec), stages)
+
+
+def _of_prompt(model: Model, request: Request, asked: SearchRequest, index: int) -> Plan:
+    own = slice(index, index + 1)
+    changes: Any = {
+        "prompts": request.prompts[own],
+        "constraints": request.constraints._replace(template=request.constraints.template[index]),
+        "guides": [
+            x if x.targets is None else dataclasses.replace(x, targets=x.targets[own])
+            for x in request.guides
+        ],
+        "seed": (request.seed + _SEED_STRIDE * index) % 2**32,
+        "warns_of_prompts": False,
+    }
+    return plan_of(model, dataclasses.replace(request, **changes), asked)
 
 
 def check_settings(family: Family, config: Config, settings: SampleConfig) -> None:
@@ -103,7 +136,7 @@ def _of_diffusion(
 ) -> list[str]:
     """What the request asks for that only diffusion can do."""
     asked = [name for name in OF_DIFFUSION if getattr(settings, name) != getattr(own, name)]
-    asked += ["multi_hot"] * (settings.projection == "multi_hot")
+    asked += [settings.projection] * (settings.projection in ("joint", "multi_hot"))
     return asked + ["a guide's during and every"] * any(x.has_own_steps for x in guides)
 
 
@@ -155,7 +188,8 @@ def _decoder(model: Model, settings: SampleConfig, pause: int | None, rows: int)
     return NextToken(family.next_token_model(model), projection, drafts, length, classifier_free)
 
 
-def _writer(model: Model, request: Request, stages: Sequence[Stage]) -> Writer:
+def _writer(model: Model, request: Request, stages: Sequence[Stage], of_loop: Request) -> Writer:
+    """`of_loop` is the request less any template that is filled outside of the loop."""
     count, candidates = len(request.prompts), math.prod(stage.size for stage in stages)
     most = _MAX_CANDIDATES // max(count, 1) // candidates
     check_value("num_samples", request.num_samples, int, between(1, most))
@@ -168,8 +202,8 @@ def _writer(model: Model, request: Request, stages: Sequence[Stage]) -> Writer:
 
     network = with_matrices_as(model.network, model.config.model.dtype)
     model, family = dataclasses.replace(model, network=network), model.family
-    decoder = _decoder(model, request.settings, pause, rows)
-    guided = family.guidance(model, request, decoder)
+    decoder = _decoder(model, _paced(model, request, pause), pause, rows)
+    guided = family.guidance(model, of_loop, decoder)
     period = max((tokens_per_gradient(x, decoder) for x in request.guides if x.steers), default=1)
     return Writer(
         codec=family.codec(model, request, decoder),
@@ -182,6 +216,14 @@ def _writer(model: Model, request: Request, stages: Sequence[Stage]) -> Writer:
         align_every=period if period > 1 and decoder.name == "verified" else None,
         inspect=GradientCheck(request.guides),
     )
+
+
+def _paced(model: Model, request: Request, pause: int | None) -> SampleConfig:
+    """Between resamplings, the joint projection takes one step and settles `pause` tokens."""
+    settings, size = request.settings, request.settings.block_size
+    if request.is_joint and pause and pause < (size := size or model.config.diffusion.block_size):
+        return updated(settings, {"steps": min(-(-size // pause), settings.steps), "tolerance": 0})
+    return settings
 
 
 # The searches
@@ -202,13 +244,13 @@ def _scorer(model: Model, request: Request, asked: SearchRequest) -> Scorer:
 
 
 def _stages(
-    model: Model, request: Request, asked: SearchRequest, scorer: Scorer
+    model: Model, request: Request, asked: SearchRequest, scorer: Scorer, infills: bool
 ) -> tuple[Stage, ...]:
     rewards, best_of, rank_by, particles, resample_every, attempts, own = asked
     settings, can_check = request.settings, bool(scorer.checked or scorer.checks_fluency)
-    # Greedy diffusion still has its noise.
     diffuses = "steps" in model.family.sample_settings and not _chooses_head(model, settings)
-    is_greedy = not diffuses and (settings.temperature == 0 or settings.projection == "greedy")
+    is_noisy = diffuses and not request.is_joint  # and so random even if it is greedy
+    is_greedy = not is_noisy and (settings.temperature == 0 or settings.projection == "greedy")
 
     given = "reward" if rewards else "classifier" if scorer.encoders else None
     ranking = rank_by or given or "mbr"
@@ -218,7 +260,11 @@ def _stages(
         steering = [guide for guide in request.guides if guide.steers]
         attempts = _GUIDED_ATTEMPTS if steering else _CONSTRAINED_ATTEMPTS
         is_as_published = any(isinstance(guide.rule, PaperRule) for guide in steering)
-        if is_as_published or is_greedy or particles > 1 or not can_check:
+        by_draws = (
+            request.is_joint and reads_draws(steering) and not request.constraints.forces_words
+        )
+        chooses = by_draws or infills  # among candidates, as it writes
+        if is_as_published or is_greedy or chooses or particles > 1 or not can_check:
             attempts = 1
     refuse_conflicts(
         {

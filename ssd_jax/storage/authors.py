@@ -27,6 +27,7 @@ _DIFFUSION = DiffusionConfig(
     noise="dense",
     time_init=1.0,
     next_token_weight=0.0,
+    joint_projection=False,
 )
 _SAMPLE = SampleConfig(max_new_tokens=50, steps=1000, placement="uniform", early_exit=0.0)
 

@@ -40,7 +40,7 @@ _MAY_CHANGE = (
     *("data.validation_path", "data.validation_prompt_path"),
     *("classifier.model", "classifier.labels"),
     *("model.remat", "train.accumulation", "train.rows_at_once", "train.shard_weights"),
-    *("train.steps", "train.log_every", "train.eval_"),
+    *("train.steps", "train.minutes", "train.log_every", "train.eval_"),
     *("train.checkpoint_every", "train.keep_checkpoints"),
 )
 

@@ -11,8 +11,9 @@ from ssd_jax.config.rules import updated
 from ssd_jax.config.sections import (
     WHOLE_MATRICES,
     Config,
+    DiffusionConfig,
     check_config,
-    with_default_next_token_weight,
+    with_default_heads,
 )
 from ssd_jax.data.tokenizer import Tokenizer
 from ssd_jax.parallel import own_shards
@@ -51,8 +52,9 @@ def read_header(
             f"{source} has the format version {version}, and this ssd_jax reads up to "
             f"{newest}. Upgrade ssd_jax."
         )
-    # A record without next_token_weight is of a model that has no next-token head.
-    config = with_default_next_token_weight(check_config(about["config"]), about["config"], 0.0)
+    # A record that doesn't name the head, or the joint projection, is of a model without it.
+    lacking = DiffusionConfig(next_token_weight=0.0, joint_projection=False)
+    config = with_default_heads(check_config(about["config"]), about["config"], lacking)
     optimizer = about["config"].get("optimizer", {})
     if optimizer.get("name") == "muon" and "muon_panel" not in optimizer:
         config = updated(config, {"optimizer": {"muon_panel": WHOLE_MATRICES}})

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from ssd_jax import parallel
 from ssd_jax.config.rules import updated
-from ssd_jax.config.sections import Config, SampleConfig, with_default_next_token_weight
+from ssd_jax.config.sections import Config, SampleConfig, with_default_heads
 from ssd_jax.data.dataset import TrainingData
 from ssd_jax.evaluation import references
 from ssd_jax.families.family import Model
@@ -54,6 +54,10 @@ def train(
     run.require_extensions(values)
     config = check_training_config(values)
     check_callbacks(callbacks)
+    if config.train.minutes and not parallel.is_alone():
+        raise InputError(
+            "train.minutes is for a single process. Set it to 0, and give train.steps."
+        )
     if config.train.best_by != "loss":
         references.corpus_score(config.train.best_by, ["a"], [["a"]])  # its library may be missing
     keep_compiled_programs()
@@ -90,7 +94,7 @@ def _with_own_defaults(config: Config, values: Mapping[str, Any], recorded: Conf
     config = updated(config, {"data": {"reader_version": recorded.data.reader_version}})
     if config.optimizer.name == "muon" and not config.optimizer.muon_panel:
         config = updated(config, {"optimizer": {"muon_panel": recorded.optimizer.muon_panel}})
-    return with_default_next_token_weight(config, values, recorded.diffusion.next_token_weight)
+    return with_default_heads(config, values, recorded.diffusion)
 
 
 def check_sample_section(config: Config) -> None:

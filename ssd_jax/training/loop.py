@@ -24,9 +24,10 @@ from ssd_jax.storage.checkpoints import Saver
 from ssd_jax.storage.merits import Scores
 from ssd_jax.storage.run import RunDirectory
 from ssd_jax.storage.stored import StoredModel, all_finite
+from ssd_jax.training.budget import TimeBudget
 from ssd_jax.training.callbacks import Callback, run_callbacks
-from ssd_jax.training.metrics import Reporter
-from ssd_jax.training.optimizer import learning_rate
+from ssd_jax.training.metrics import Reporter, minutes_spent
+from ssd_jax.training.optimizer import by_steps, learning_rate
 from ssd_jax.training.programs import TrainingPrograms
 from ssd_jax.training.signals import StopRequest
 from ssd_jax.training.state import TrainState, to_groups
@@ -77,8 +78,10 @@ class Trainer:
         callbacks: Sequence[Callback],
         wrap: Callable[[StoredModel], Any],
     ) -> TrainState:
-        """Trains from step `first` to the last, or until a callback or a signal stops it."""
-        train = self.config.train
+        """Trains from step `first` to the last, or until time, a callback or a signal stops it."""
+        train, budget = self.config.train, TimeBudget(self.config, minutes_spent(self.run, first))
+        if budget.is_spent:
+            return state
         trained = sum(x.size for name, x in state.weights.items() if self._is_trained(name))
         frozen = sum(x.size for x in state.weights.values()) - trained
         log.info(
@@ -99,19 +102,23 @@ class Trainer:
             held.callback(self.saver.wait)
             release_memory = held.enter_context(parallel.keeping_freed_memory())
             clock = held.enter_context(clock_without_compiling())
-            reporter = held.enter_context(Reporter(self.run, first, train.steps, clock))
+            reporter = held.enter_context(Reporter(self.run, first, train, clock))
             steps, began = range(first + 1, train.steps + 1), clock()
             for step, rows in zip(steps, self.layout.prefetch(make_rows, steps), strict=True):
                 was_signalled = signals.ask()
+                share = budget.rate_share(step - 1)
+                if train.minutes:
+                    state = state._replace(rate_share=self.layout.place(np.float32(share)))
                 state, report = self.take_step(state, rows)
                 # One queued step keeps the devices busy. More would delay a save on SIGTERM.
                 jax.block_until_ready([each.loss for each in reports[-1:]])
                 reports.append(report)
-                reporter.advance()
+                reporter.show(step, budget.spent)
 
-                exits = was_signalled() and step < train.steps
+                is_last = step == train.steps or budget.is_spent
+                exits = was_signalled() and not is_last
                 logs, evaluates, saves = (
-                    step % every == 0 or step == train.steps
+                    step % every == 0 or is_last
                     for every in (train.log_every, train.eval_every, train.checkpoint_every)
                 )
                 if not (logs or evaluates or saves or exits):
@@ -128,7 +135,8 @@ class Trainer:
                 scores = self._scores(state, step) if evaluates or saves else {}
                 if logs or evaluates:
                     tokens = sum(map(token_counts.pop, since))
-                    row = self._summary(step, reports, tokens, paused - began)
+                    row = self._summary(step, reports, tokens, paused - began, share)
+                    row |= {"minutes": budget.spent} if train.minutes else {}
                     row |= scores if evaluates else {}
                     try:
                         stops = self._look_at(state, row, evaluates, callbacks, wrap)
@@ -141,6 +149,8 @@ class Trainer:
                     self.saver.wait()
                     log.info(f"Saved step {step}. The same command goes on from there.")
                     return signals.exit() if exits else state
+                if is_last:
+                    break
                 began += clock() - paused
         return state
 
@@ -174,17 +184,17 @@ class Trainer:
         return any(stopped for stopped, _ in outcomes)
 
     def _summary(
-        self, step: int, reports: list[StepReport], tokens: int, seconds: float
+        self, step: int, reports: list[StepReport], tokens: int, seconds: float, rate_share: float
     ) -> dict[str, Any]:
         """A row of metrics: the means and the speed over the steps since the last row."""
         mean = jax.tree.map(lambda *values: float(np.mean(values, dtype=float)), *reports)
-        rate = learning_rate(self.config.optimizer, self.config.train.steps)(step - 1)
+        rate = learning_rate(by_steps(self.config), self.config.train.steps)(step - 1)
         return {
             "step": step,
             "loss": mean.loss,
             **_means("train", mean.figures),
             "gradient_norm": mean.gradient_norm,
-            "learning_rate": float(rate),
+            "learning_rate": float(rate) * rate_share,
             "steps_per_second": len(reports) / seconds,
             "tokens_per_second": tokens / seconds,
         }

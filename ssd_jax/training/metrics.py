@@ -14,6 +14,7 @@ from tensorboardX.event_file_writer import EventsWriter
 from tensorboardX.proto.event_pb2 import Event, SessionLog
 
 from ssd_jax import parallel
+from ssd_jax.config.sections import TrainConfig
 from ssd_jax.storage.run import RunDirectory
 from ssd_jax.utils.errors import explained
 from ssd_jax.utils.files import append_text, is_remote, replace_text
@@ -21,18 +22,33 @@ from ssd_jax.utils.progress import progress_bar
 
 log = logging.getLogger(__name__)
 
-_TERMS = {"train/loss_denoising": "denoising", "train/loss_next_token": "next token"}
+_TERMS = {
+    "train/loss_denoising": "denoising",
+    "train/loss_joint": "joint",
+    "train/loss_next_token": "next token",
+}
 _SCORES = {"held_out/bleu": "BLEU", "held_out/chrf": "chrF", "held_out/rouge_l": "ROUGE-L"}
 
 
+def _lines_until(path: epath.Path, step: int) -> list[str]:
+    """Leaves out the rows of later steps, and any half-written last one."""
+    with explained(f"{path} is damaged", "Move it away to resume."):
+        lines = path.read_text(encoding="utf-8").split("\n")[:-1] if path.exists() else []
+        return [line + "\n" for line in lines if line and json.loads(line)["step"] <= step]
+
+
 def _forget_after(path: epath.Path, step: int) -> None:
-    """Drops the rows of steps that are about to be run again, and any half-written last one."""
+    """Drops the rows of steps that are about to be run again."""
     if path.exists():
-        with explained(f"{path} is damaged", "Move it away to resume."):
-            lines = path.read_text(encoding="utf-8").split("\n")[:-1]
-            kept = [line + "\n" for line in lines if line and json.loads(line)["step"] <= step]
+        kept = _lines_until(path, step)
         with explained(f"Can't write {path}", "The checkpoints are kept."):
             replace_text(path, "".join(kept))
+
+
+def minutes_spent(run: RunDirectory, step: int) -> float:
+    """How much of a time budget the run had used, at its last logged row up to `step`."""
+    lines = _lines_until(run.metrics, step) if step and parallel.is_alone() else []
+    return json.loads(lines[-1]).get("minutes", 0.0) if lines else 0.0
 
 
 def last_samples(workdir: str | os.PathLike[str]) -> list[str]:
@@ -92,14 +108,15 @@ class Reporter:
     """Writes a run's metrics and shows its progress. It does nothing but in the first process."""
 
     def __init__(
-        self, run: RunDirectory, first_step: int, last_step: int, clock: Callable[[], float]
+        self, run: RunDirectory, first_step: int, train: TrainConfig, clock: Callable[[], float]
     ) -> None:
-        self._path, self._last_step, self._is_on = run.metrics, last_step, parallel.is_first()
+        self._path, self._train, self._is_on = run.metrics, train, parallel.is_first()
         if self._is_on:
             _forget_after(run.metrics, first_step)
             self._board = _Board(run.tensorboard, first_step)
         self._bar = progress_bar(self._is_on, clock)
-        self._task = self._bar.add_task("", total=last_step, completed=first_step)
+        total = round(60 * train.minutes) or train.steps  # with a budget, it counts seconds
+        self._task = self._bar.add_task("", total=total, completed=first_step * (not train.minutes))
 
     def __enter__(self) -> Self:
         self._bar.start()
@@ -110,9 +127,8 @@ class Reporter:
         if self._is_on:
             self._board.close()
 
-    def advance(self) -> None:
-        """Moves the progress bar on by one step."""
-        self._bar.advance(self._task)
+    def show(self, step: int, minutes: float) -> None:
+        self._bar.update(self._task, completed=60 * minutes if self._train.minutes else step)
 
     def write(self, row: dict[str, Any]) -> None:
         """Adds a row to `metrics.jsonl` and TensorBoard, and logs a line about it."""
@@ -122,14 +138,18 @@ class Reporter:
             append_text(self._path, json.dumps(row) + "\n")
         self._board.write(row)
 
-        step = row["step"]
+        step, train = row["step"], self._train
         terms = [f"{title} {row[name]:.3f}" for name, title in _TERMS.items() if name in row]
         loss = f"{row['loss']:.3f}" + (f" ({', '.join(terms)})" if len(terms) > 1 else "")
         held_out = f"  held-out {row['held_out/loss']:.3f}" if "held_out/loss" in row else ""
         for name, title in _SCORES.items():
             held_out += f"  {title} {row[name]:.1f}" if name in row else ""
-        minutes, seconds = divmod(round((self._last_step - step) / row["steps_per_second"]), 60)
+        left, of_steps = (train.steps - step) / row["steps_per_second"], f"/{train.steps}"
+        if train.minutes and (of_budget := 60 * (train.minutes - row["minutes"])) < left:
+            left, of_steps = max(of_budget, 0), ""
+        minutes, seconds = divmod(round(left), 60)
+        self._bar.update(self._task, description=f"loss {row['loss']:.3f}{held_out}")
         log.info(
-            f"step {step}/{self._last_step}  loss {loss}{held_out}  "
+            f"step {step}{of_steps}  loss {loss}{held_out}  "
             f"{row['tokens_per_second']:,.0f} tokens/s  {minutes}:{seconds:02} left"
         )

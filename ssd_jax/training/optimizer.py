@@ -1,5 +1,7 @@
 """AdamW or Muon, with warm-up, decay and clipping."""
 
+import dataclasses
+
 import optax
 
 from ssd_jax.config.sections import WHOLE_MATRICES, Config, OptimizerConfig
@@ -17,6 +19,15 @@ def learning_rate(config: OptimizerConfig, steps: int) -> optax.Schedule:
         "none": optax.constant_schedule(peak),
     }[config.decay]
     return optax.join_schedules([optax.linear_schedule(0.0, peak, warmup), decay], [warmup])
+
+
+def by_steps(config: Config) -> OptimizerConfig:
+    """The part of the schedule that goes by steps. A time budget decays the rate by itself."""
+    return (
+        dataclasses.replace(config.optimizer, decay="none")
+        if config.train.minutes
+        else config.optimizer
+    )
 
 
 def _decaying(weights: Weights) -> dict[str, bool]:

@@ -13,7 +13,7 @@ from ssd_jax.families.registry import names_extensions, network_sections
 from ssd_jax.nn.weights import Weights
 from ssd_jax.parallel import DeviceLayout
 from ssd_jax.protocols import WeightedSum
-from ssd_jax.training.optimizer import muon_panel
+from ssd_jax.training.optimizer import by_steps, muon_panel
 from ssd_jax.training.state import TrainState
 from ssd_jax.training.step import Stepper, StepReport
 
@@ -42,7 +42,7 @@ def training_programs(config: Config, vocab_size: int) -> TrainingPrograms:
         return _build(config, vocab_size, layout)
     train = TrainConfig(steps=config.train.steps, seed=config.train.seed, loss=config.train.loss)
     model = dataclasses.replace(config.model, init_from="", base_model="", base_license="")
-    optimizer = dataclasses.replace(config.optimizer, muon_panel=muon_panel(config))
+    optimizer = dataclasses.replace(by_steps(config), muon_panel=muon_panel(config))
     deciding = dataclasses.replace(
         network_sections(config), model=model, optimizer=optimizer, train=train
     )

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 import optax
-from jaxtyping import Array, Int
+from jaxtyping import Array, Float, Int
 
 from ssd_jax.nn.weights import Weights, check_shapes
 from ssd_jax.storage.checkpoints import Groups
@@ -17,6 +17,7 @@ class TrainState(NamedTuple):
     weights: Weights
     averaged: Weights  # the EMA of the weights that are trained; empty when that is off
     optimizer: optax.OptState
+    rate_share: Float[Array, ""] | None = None  # of the next step, which a time budget sets
 
     @property
     def sampling_weights(self) -> Weights:

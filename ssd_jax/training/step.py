@@ -17,7 +17,7 @@ from ssd_jax.families.registry import family_of, is_built_in
 from ssd_jax.nn.transformer import layer_prefixes
 from ssd_jax.nn.weights import Weights, weights_of, with_weights
 from ssd_jax.protocols import Objective, WeightedSum
-from ssd_jax.training.optimizer import build_optimizer, muon_panel
+from ssd_jax.training.optimizer import build_optimizer, by_steps, muon_panel
 from ssd_jax.training.state import TrainState
 from ssd_jax.utils.deferred import fetched
 
@@ -68,7 +68,7 @@ class Stepper:
     ) -> None:
         self.build, self.objective, self.ema = build, objective, config.optimizer.ema
         self.template = nnx.eval_shape(lambda: build(nnx.Rngs(0)))
-        self.optimizer = build_optimizer(config.optimizer, config.train.steps, muon_panel(config))
+        self.optimizer = build_optimizer(by_steps(config), config.train.steps, muon_panel(config))
         self.is_trained = functools.partial(family_of(config).is_trained, config)
         # A user's own network might read a layer's weights anywhere, so it gets them all whole.
         self._fetched_later = layer_prefixes(self.template) if is_built_in(config) else ()
@@ -127,6 +127,8 @@ class Stepper:
         updates, optimizer = self.optimizer.update(
             gradients, state.optimizer, before, map_matrices=map_matrices
         )
+        if state.rate_share is not None:  # every update is in proportion to the learning rate
+            updates = optax.tree.scale(state.rate_share, updates)
         weights: Any = optax.apply_updates(before, updates)
         averaged: Any = {}
         if self.ema:

@@ -1,4 +1,4 @@
-"""A progress bar on standard error, which shows only in a terminal."""
+"""A progress bar on standard error, which shows only in a terminal or a notebook."""
 
 from collections.abc import Callable
 
@@ -15,11 +15,11 @@ def progress_bar(
         progress.MofNCompleteColumn(),
         progress.TimeElapsedColumn(),
         progress.TimeRemainingColumn(),
-        progress.TextColumn("left"),
+        progress.TextColumn("left  {task.description}", markup=False),
         console=console,
-        disable=not (is_wanted and console.is_terminal),
+        disable=not (is_wanted and (console.is_terminal or console.is_jupyter)),
         get_time=clock,
-        transient=True,
+        transient=not console.is_jupyter,
         redirect_stdout=False,
         speed_estimate_period=300,
     )

@@ -145,7 +145,8 @@ class EmbeddingFamily(BaseFamily):
             }
         )
         if template is not None:
-            targets = [parse_target({"infill": template}, (), "The template")]
+            templates = template if isinstance(template, list) else [template]
+            targets = [parse_target({"infill": x}, (), "The template") for x in templates]
         classifiers = classifier.for_targets(model, targets, request.classifiers)
         guides = request.guides + [classifier.as_guide(each, targets) for each in classifiers]
         if not any(guide.steers for guide in guides):

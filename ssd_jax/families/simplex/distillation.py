@@ -1,4 +1,6 @@
-"""Trains the drafter to predict what the next-token head predicts, and changes no other weight."""
+"""The two losses that teach the drafter to predict what the next-token head predicts."""
+
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -6,11 +8,13 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 from optax.losses import kl_divergence_with_log_targets
 
-from ssd_jax.families.simplex.drafter import TOKENS_SEEN, TRAINED_LENGTH
+from ssd_jax.families.simplex.blocks import NoisedBlocks
+from ssd_jax.families.simplex.drafter import TRAINED_LENGTH, tokens_before
 from ssd_jax.families.simplex.network import Denoiser
 from ssd_jax.protocols import WeightedSum
 
 _KL_WEIGHT = 0.3
+_HEAD_SHARE = 0.8  # of the joint projection's target; the rest is the true token
 _SURVIVAL = 0.75  # about the chance that a drafted token is accepted, and so that the next counts
 
 
@@ -27,6 +31,7 @@ def draft_loss(
     """The drafter's distance from the head, on drafts that follow the row's own tokens.
 
     The distance is the total variation, which rejections follow, plus some KL divergence.
+    It changes no other weight.
     `clean` has the row's causal states, `block` those of pure noise after `tokens[first:start]`.
     """
     frozen, clean, block = jax.lax.stop_gradient((network, clean, block))
@@ -34,9 +39,9 @@ def draft_loss(
 
     def of_draft(lag: Int[Array, ""]) -> WeightedSum:
         places = start + lag + 1 + jnp.arange(TRAINED_LENGTH)
-        earlier = jnp.maximum(places[:, None] + jnp.arange(-TOKENS_SEEN, 0)[None, :], first)
-        plan = network.drafter.plan(block, clean[start + lag - 1], lag, TRAINED_LENGTH)
-        drafted = frozen.logits(network.drafter(*plan, frozen.word_table[tokens[earlier]]))
+        before = frozen.word_table[tokens_before(tokens, places, first)]
+        known = network.drafter.places_of_draft(block, clean[start + lag - 1], lag, TRAINED_LENGTH)
+        drafted = frozen.logits(network.drafter(known, before)[0])
         head = frozen.logits(clean[places - 1])
         log_q, log_p = jax.nn.log_softmax(drafted), jax.nn.log_softmax(head)
         variation = jnp.abs(jnp.exp(log_p) - jnp.exp(log_q)).sum(axis=1) / 2
@@ -49,3 +54,48 @@ def draft_loss(
     marks = (jnp.arange(count) + jax.random.uniform(key)) / count
     lags = jnp.minimum((marks**2 * len(block)).astype(int), len(block) - 1)
     return jax.tree.map(jnp.sum, jax.vmap(of_draft)(lags))
+
+
+class JointLosses(NamedTuple):
+    trained: Float[Array, "blocks block"]  # the cross-entropy of the target, which is a mixture
+    of_truth: Float[Array, "blocks block"]  # that of the true token
+    of_error: Float[Array, "blocks block"]  # least when the expected error is the true one's mean
+
+
+def joint_losses(
+    network: Denoiser,
+    tokens: Int[Array, " window"],
+    clean: Float[Array, "context width"],
+    hidden: Float[Array, "blocks block width"],
+    blocks: NoisedBlocks,
+) -> JointLosses:
+    """The joint projection's losses at each position, given the true tokens before it.
+
+    The head's distribution teaches more than one token does. It is the wrong target for a gap,
+    since the head doesn't see what follows, and for a model whose head is frozen.
+    """
+    frozen, clean = jax.lax.stop_gradient((network, clean))
+    size, share = hidden.shape[1], _HEAD_SHARE * (not network.model.freezes_head)
+
+    def of_block(inputs: tuple[Array, NoisedBlocks]) -> JointLosses:
+        states, block = inputs
+        numbers, settled = block.starts + jnp.arange(size), block.t == 0
+        text = jax.lax.dynamic_update_slice(tokens, block.targets, [block.starts])
+        before = network.word_table[tokens_before(text, numbers, block.firsts)]
+        places = network.drafter.places_of_block(states, settled)
+        corrected, log_error = network.drafter(places, before)
+        log_q = jax.nn.log_softmax(network.logits(corrected))
+        log_p = jax.nn.log_softmax(frozen.logits(clean[numbers - 1]))
+
+        is_gap = jax.lax.cummax(settled.astype(int), reverse=True) > 0
+        is_taught = block.in_text & ~is_gap
+        of_truth = -jnp.take_along_axis(log_q, block.targets[:, None], axis=1)[:, 0]
+        of_head = -(jnp.exp(log_p) * log_q).sum(axis=1)
+        error = jax.lax.stop_gradient(kl_divergence_with_log_targets(log_q, log_p))
+        of_error = is_taught * (jnp.exp(log_error) - error * log_error)
+        return JointLosses(of_truth + share * is_taught * (of_head - of_truth), of_truth, of_error)
+
+    inputs = hidden, blocks._replace(noisy=None)
+    if network.is_sparse:  # a block at a time, so that a row's logits are never all held
+        return jax.lax.map(jax.checkpoint(of_block), inputs)
+    return jax.vmap(of_block)(inputs)

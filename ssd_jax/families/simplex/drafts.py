@@ -7,11 +7,10 @@ import jax.numpy as jnp
 from flax import struct
 from jaxtyping import Array, Float, Int, Key
 
-from ssd_jax.families.simplex.drafter import TOKENS_SEEN
+from ssd_jax.families.simplex.drafter import Places, tokens_before
 from ssd_jax.families.simplex.network import Denoiser
 from ssd_jax.guidance.projection import GumbelProjection
-from ssd_jax.nn import masks
-from ssd_jax.nn.attention import Cache, write_cache
+from ssd_jax.nn.attention import Cache
 from ssd_jax.protocols import Context
 
 _SHORTLIST = 1024  # tokens that a draft chooses from, so that it needn't read a large word table
@@ -33,26 +32,12 @@ class DiffusionDrafts(struct.PyTreeNode):
         cached: Int[Array, ""],
         places: Int[Array, " places"],
     ) -> tuple[Float[Array, "places width"], Cache, Notes]:
-        """One pass over clean tokens that follow the cache, and over blocks of pure noise."""
-        network, length, size = self.network, len(tokens), self.network.diffusion.block_size
+        size = self.network.diffusion.block_size
         # A block for each length that may be accepted would cost far more than it gains.
         starts = places[::size] + 1
-        noisy = (starts[:, None] + jnp.arange(size)[None, :]).ravel()
-        positions = cached + jnp.hstack([jnp.arange(length), noisy])
-        x = jnp.vstack([network.word_table[tokens], jnp.tile(self.pure_noise, (len(noisy), 1))])
-        block_mask = masks.blocks_after_context(starts, size, length)
-        mask = jnp.vstack([masks.causal(len(x))[:length], block_mask])
-        if cache is not None:
-            cache_mask = masks.prefixes(jnp.full(len(x), cached), cache[0].keys.shape[1])
-            mask = jnp.hstack([cache_mask, mask])
-        positions = jnp.minimum(positions, network.model.max_length - 1)
-        adapted = network.adapted(length, len(noisy))
-        hidden, new = network.transformer(x, positions, mask, cache, adapted=adapted)
-
-        new = jax.tree.map(lambda part: part[:, :length], new)
-        notes = Notes(hidden[places], hidden[length:].reshape(len(starts), size, -1))
-        cache = new if cache is None else write_cache(cache, new, cached, hidden)
-        return notes.hidden, cache, notes
+        noise = jnp.tile(self.pure_noise, (len(starts), size, 1))
+        clean, blocks, cache = self.network.read_with_blocks(cache, tokens, cached, starts, noise)
+        return clean[places], cache, Notes(clean[places], blocks)
 
     def guess(
         self,
@@ -66,21 +51,21 @@ class DiffusionDrafts(struct.PyTreeNode):
         network = self.network
         index, lag = jnp.divmod(accepted, network.diffusion.block_size)
         block = notes.blocks[index]
-        plan = network.drafter.plan(block, notes.hidden[accepted], lag, len(keys))
+        places = network.drafter.places_of_draft(block, notes.hidden[accepted], lag, len(keys))
         among = self._shortlist(logits, block)
         logits_of = network.logits_among(among)
         # With the noise that the head will use, like distributions give the same token.
         noise = jax.vmap(projection.noise, (0, None))(keys, network.vocab_size)[:, among]
 
-        def add_token(before: Array, place: tuple[Array, ...]) -> tuple[Array, Array]:
-            guess, known, own_noise = place
-            hidden = network.drafter(guess, known, network.word_table[before])
+        def add_token(before: Array, place: tuple[Places, Array]) -> tuple[Array, Array]:
+            own, own_noise = place
+            hidden, _ = network.drafter(own, network.word_table[before])
             choice = projection.pick(logits_of(hidden), own_noise)
             token = jnp.arange(network.vocab_size)[among][choice]
             return jnp.append(before[1:], token), token
 
-        recent = text.tokens[jnp.maximum(text.lengths + jnp.arange(-TOKENS_SEEN, 0), 0)]
-        return jax.lax.scan(add_token, recent, (*plan, noise))[1]
+        recent = tokens_before(text.tokens, text.lengths[None])[0]
+        return jax.lax.scan(add_token, recent, (places, noise))[1]
 
     def _shortlist(
         self, logits: Float[Array, "places vocab"], block: Float[Array, "block width"]

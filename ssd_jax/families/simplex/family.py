@@ -2,14 +2,16 @@
 
 import dataclasses
 import logging
+from collections.abc import Sequence
 
 from flax import nnx
 
-from ssd_jax.config.rules import refuse_conflicts
+from ssd_jax.config.rules import changed_fields, refuse_conflicts
 from ssd_jax.config.sections import OF_DIFFUSION, Config, SampleConfig
 from ssd_jax.families.base import TextFamily
 from ssd_jax.families.family import Model, Request, TrainingStart
 from ssd_jax.families.simplex.drafts import DiffusionDrafts
+from ssd_jax.families.simplex.joint import JointSampler
 from ssd_jax.families.simplex.network import Denoiser
 from ssd_jax.families.simplex.objective import SimplexObjective
 from ssd_jax.families.simplex.process import SimplexProcess
@@ -17,6 +19,7 @@ from ssd_jax.families.simplex.sampler import SimplexSampler
 from ssd_jax.families.simplex.schedule import schedule_of
 from ssd_jax.families.text_codec import check_block_size
 from ssd_jax.families.transitions import custom_transition
+from ssd_jax.guidance.guide import GuideSpec
 from ssd_jax.nn.weights import Weights
 from ssd_jax.protocols import Drafts, NextTokenModel, Objective, Process, Sampler
 from ssd_jax.storage.card import CardText
@@ -25,6 +28,8 @@ from ssd_jax.utils.errors import InputError
 
 log = logging.getLogger(__name__)
 
+# The settings of the steps that take a whole block through the same levels of noise.
+_OF_ONE_TIME = "placement", "noise", "early_exit", "transition"
 _WHY_NO_HEAD = (
     "this SSD-LM has no next-token head, since its diffusion.next_token_weight is 0. To add one, "
     "train a new run with a causal context, a weight above 0, and this model as model.init_from."
@@ -33,6 +38,20 @@ _WHY_NO_HEAD = (
 
 def _uses_head(settings: SampleConfig) -> bool:
     return settings.verify or settings.next_token
+
+
+def _projection(config: Config, settings: SampleConfig, guides: Sequence[GuideSpec] = ()) -> str:
+    """`auto` is joint, unless the model lacks that or the request is about the paper's steps."""
+    of_paper = [name for name in _OF_ONE_TIME if name in changed_fields(settings)]
+    of_paper += ["a guide's weight, during or every"] * any(x.needs_every_step for x in guides)
+    if settings.projection == "auto":
+        is_joint = config.diffusion.joint_projection and not (of_paper or _uses_head(settings))
+        return "joint" if is_joint else "sampling"
+    if settings.projection == "joint" and of_paper:
+        raise InputError(
+            f"The joint projection takes no {of_paper[0]}. Set projection to auto or sampling."
+        )
+    return settings.projection
 
 
 def _warn_of_sliding(model: Model, request: Request) -> None:
@@ -71,6 +90,11 @@ class SimplexFamily(TextFamily):
                 "A bidirectional context would show the blocks their own tokens. "
                 "Set diffusion.all_blocks=false, or diffusion.context=causal."
             )
+        if diffusion.joint_projection and not diffusion.next_token_weight:
+            raise InputError(
+                "The joint projection learns from the next-token head. Set "
+                "diffusion.joint_projection=false, or diffusion.next_token_weight above 0."
+            )
         if diffusion.next_token_weight and diffusion.context == "bidirectional":
             raise InputError(
                 "A bidirectional context would show each token the next one. "
@@ -84,9 +108,11 @@ class SimplexFamily(TextFamily):
 
     def check_settings(self, config: Config, settings: SampleConfig) -> None:
         check_block_size("block_size", settings.block_size, config.model.max_length)
-        is_sparse = settings.noise == "sparse"
+        is_sparse, is_joint = settings.noise == "sparse", _projection(config, settings) == "joint"
         refuse_conflicts(
             {
+                "This model has no joint projection. To add one, train a new run with it as "
+                "model.init_from.": is_joint and not config.diffusion.joint_projection,
                 "Set verify or next_token, not both.": settings.verify and settings.next_token,
                 f"verify and next_token can't be used: {_WHY_NO_HEAD}": (
                     _uses_head(settings) and not config.diffusion.next_token_weight
@@ -94,8 +120,9 @@ class SimplexFamily(TextFamily):
                 "The head is frozen, so it can't learn pairs. Set model.adapt_context=true.": (
                     _uses_head(settings) and config.data.prompt_column and config.model.freezes_head
                 ),
-                "multi_hot is for diffusion, so it can't go with verify or next_token.": (
-                    settings.projection == "multi_hot" and _uses_head(settings)
+                f"{settings.projection} is for diffusion, so it can't go with verify or "
+                "next_token.": (
+                    settings.projection in ("joint", "multi_hot") and _uses_head(settings)
                 ),
                 "multi_hot needs dense noise. Set noise to auto or dense.": (
                     settings.projection == "multi_hot" and is_sparse
@@ -109,7 +136,13 @@ class SimplexFamily(TextFamily):
     def check_request(self, model: Model, request: Request) -> Request:
         if _uses_head(request.settings) and model.config.model.freezes_head:
             _warn_of_sliding(model, request)
-        return super().check_request(model, request)
+        projection = _projection(model.config, request.settings, request.guides)
+        if "tolerance" in request.changed and projection != "joint":
+            raise InputError(
+                f"tolerance is for the joint projection, and this one is {projection}."
+            )
+        settings = dataclasses.replace(request.settings, projection=projection)
+        return super().check_request(model, dataclasses.replace(request, settings=settings))
 
     def network(self, config: Config, vocab_size: int, rngs: nnx.Rngs) -> nnx.Module:
         return Denoiser(config, vocab_size, rngs)
@@ -122,11 +155,12 @@ class SimplexFamily(TextFamily):
 
     def start(self, config: Config, resumed: StoredModel | None) -> TrainingStart:
         start = super().start(config, resumed)
-        if start.sample and not config.diffusion.next_token_weight:
-            return start._replace(
-                sample=dataclasses.replace(start.sample, verify=False, next_token=False)
-            )
-        return start
+        sample = start.sample
+        if sample and not config.diffusion.next_token_weight:
+            sample = dataclasses.replace(sample, verify=False, next_token=False)
+        if sample and sample.projection in ("joint", "sampling"):  # whichever this model has
+            sample = dataclasses.replace(sample, projection="auto")
+        return start._replace(sample=sample)
 
     def adapt_weights(self, config: Config, theirs: Config, weights: Weights) -> Weights:
         scale, is_causal = theirs.diffusion.simplex_scale, theirs.model.family in self.other_bases
@@ -148,12 +182,14 @@ class SimplexFamily(TextFamily):
             weights = {"simplex_table": weights["word_table"]} | weights  # only an SSD-LM has one
         if not config.diffusion.self_conditioning:
             weights = {name: x for name, x in weights.items() if not name.startswith("feedback_")}
-        if not config.diffusion.next_token_weight:
-            weights = {name: x for name, x in weights.items() if not name.startswith("drafter.")}
+        if not config.diffusion.joint_projection:
+            lacked = "drafter.joint_" if config.diffusion.next_token_weight else "drafter."
+            weights = {name: x for name, x in weights.items() if not name.startswith(lacked)}
         return weights
 
     def sampler(self, model: Model, settings: SampleConfig) -> Sampler:
-        return SimplexSampler.create(model.network, settings)
+        is_joint = _projection(model.config, settings) == "joint"
+        return (JointSampler if is_joint else SimplexSampler).create(model.network, settings)
 
     def drafts(self, model: Model) -> Drafts:
         return DiffusionDrafts(model.network, model.network.pure_noise())
@@ -172,6 +208,7 @@ class SimplexFamily(TextFamily):
             "Block": f"{diffusion.block_size} tokens, after a {diffusion.context} context",
             "Self-conditioning": "yes" if diffusion.self_conditioning else "no",
             "Next-token head": "yes" if diffusion.next_token_weight else "no",
+            "Joint projection": "yes" if diffusion.joint_projection else "no",
         }
         title = "A simplex diffusion language model: SSD-LM (arXiv 2210.17432)"
         return CardText(title, ("diffusion", "ssd-lm"), rows)

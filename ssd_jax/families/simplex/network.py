@@ -12,7 +12,7 @@ from ssd_jax.families.simplex.drafter import Drafter
 from ssd_jax.families.simplex.sparse import SparseProbs, is_sparse, likeliest
 from ssd_jax.nn import masks
 from ssd_jax.nn.adapters import Adapter
-from ssd_jax.nn.attention import Cache
+from ssd_jax.nn.attention import Cache, write_cache
 from ssd_jax.nn.heads import MaskedLMHead, OutputHead
 from ssd_jax.nn.layers import project, table
 from ssd_jax.nn.transformer import Transformer
@@ -50,7 +50,7 @@ class Denoiser(nnx.Module):
         if not config.model.tied_output:
             self.output_table = table(config.model, vocab_size, rngs)
         if config.diffusion.next_token_weight:
-            self.drafter = Drafter(config.model, rngs)
+            self.drafter = Drafter(config, rngs)
 
     @property
     def output_rows(self) -> Float[Array, "vocab width"]:
@@ -87,6 +87,35 @@ class Denoiser(nnx.Module):
     ) -> tuple[Float[Array, "new width"], Cache]:
         x = self.word_table[tokens]
         return self.transformer.extend(cache, x, start, self.model.adapt_context)
+
+    def read_with_blocks(
+        self,
+        cache: Cache | None,
+        tokens: Int[Array, " length"],
+        cached: Int[Array, ""],
+        starts: Int[Array, " blocks"],
+        embedded: Float[Array, "blocks block width"],
+    ) -> tuple[Float[Array, "length width"], Float[Array, "blocks block width"], Cache]:
+        """One pass over clean tokens that follow `cached` others, and over blocks among them.
+
+        Returns the states of both, and the cache with the clean tokens added.
+        """
+        length, size = len(tokens), embedded.shape[1]
+        noisy = (starts[:, None] + jnp.arange(size)[None, :]).ravel()
+        positions = cached + jnp.hstack([jnp.arange(length), noisy])
+        x = jnp.vstack([self.word_table[tokens], jax.lax.collapse(embedded, 0, 2)])
+        block_mask = masks.blocks_after_context(starts, size, length)
+        mask = jnp.vstack([masks.causal(len(x))[:length], block_mask])
+        if cache is not None:
+            cache_mask = masks.prefixes(jnp.full(len(x), cached), cache[0].keys.shape[1])
+            mask = jnp.hstack([cache_mask, mask])
+        positions = jnp.minimum(positions, self.model.max_length - 1)
+        adapted = self.adapted(length, len(noisy))
+        hidden, new = self.transformer(x, positions, mask, cache, adapted=adapted)
+
+        new = jax.tree.map(lambda part: part[:, :length], new)
+        cache = new if cache is None else write_cache(cache, new, cached, hidden)
+        return hidden[:length], hidden[length:].reshape(embedded.shape), cache
 
     @property
     def _simplex_rows(self) -> Float[Array, "vocab width"]:
@@ -141,15 +170,21 @@ class Denoiser(nnx.Module):
         return hidden.reshape(embedded.shape)
 
     def embed(
-        self, noisy: Noisy, time: Float[Array, " blocks"], mean_row: Float[Array, " width"] | None
+        self,
+        noisy: Noisy,
+        time: Float[Array, " blocks #block"],
+        mean_row: Float[Array, " width"] | None,
     ) -> Float[Array, "blocks block width"]:
-        """Embeds x_t and the time. `SparseProbs` need `mean_row()`, which a loop computes once."""
+        """Embeds x_t and its times. `SparseProbs` need `mean_row()`, which a loop computes once."""
         if isinstance(noisy, SparseProbs):
             x = noisy.embed(self._simplex_rows, mean_row)
         else:
             x = project(jax.nn.softmax(noisy), self._simplex_rows, self.model.dtype)
         x = self._with_adapter(x)
-        return x + time[:, None, None] * self.time_slope[None, None] + self.time_bias[None, None]
+        x += time[..., None] * self.time_slope[None, None] + self.time_bias[None, None]
+        if self.diffusion.joint_projection:  # x_T says nothing, so its mean stands for it
+            return jnp.where(time[..., None] >= 1, self.pure_noise()[None, None], x)
+        return x
 
     def feedback(self, logits: Float[Array, "*lead vocab"]) -> Feedback:
         """Turns logits into probabilities for self-conditioning: just the top few, if sparse."""

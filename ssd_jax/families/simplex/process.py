@@ -66,4 +66,4 @@ class SimplexProcess:
         context = Context(checked_tokens(context, network.vocab_size), jnp.full(shape[0], shape[1]))
         previous = checked_previous(previous, x_t, network.diffusion.self_conditioning)
         feedback = None if previous is None else network.feedback(previous)
-        return denoise(network, context, None, x_t, time, feedback)
+        return denoise(network, context, None, x_t, time[:, None], feedback)

@@ -1,4 +1,4 @@
-"""SSD-LM's reverse process: predict the logits, project them, and noise them again."""
+"""The paper's reverse process: predict the logits, project them, and noise them again."""
 
 import math
 from typing import NamedTuple, Self
@@ -34,7 +34,7 @@ def denoise(
     context: Context,
     cache: Cache | None,
     noisy: Noisy,
-    time: Float[Array, " batch"],
+    time: Float[Array, " batch #block"],
     feedback: Feedback | None = None,
     mean_row: Float[Array, " width"] | None = None,
 ) -> Float[Array, "batch block vocab"]:
@@ -62,6 +62,8 @@ class SimplexSampler(struct.PyTreeNode):
     early_exit: EarlyExit
     block_size: int = struct.field(pytree_node=False)
     custom_transition: Transition | None = struct.field(pytree_node=False)
+
+    prefill_predicts = False
 
     @classmethod
     def create(cls, network: Denoiser, settings: SampleConfig) -> Self:
@@ -113,7 +115,7 @@ class SimplexSampler(struct.PyTreeNode):
 
     def predict(self, cache: Cache | None, state: BlockState, step: Step) -> TokenPrediction:
         time = jnp.asarray(self.levels.time)[self.steps - step.number]
-        inputs = state.noisy, jnp.full(len(state.tokens), time), state.feedback, self.mean_row
+        inputs = state.noisy, jnp.full((len(state.tokens), 1), time), state.feedback, self.mean_row
         logits = denoise(self.network, step.context, cache, *inputs)
         position_keys = step.split_keys(1 + self.block_size)[:, 1:]  # the first is for the noise
         return TokenPrediction(logits, time, self.projection, position_keys)
@@ -129,6 +131,9 @@ class SimplexSampler(struct.PyTreeNode):
 
     def tokens(self, state: BlockState) -> Int[Array, "batch block"]:
         return state.tokens
+
+    def settled(self, state: BlockState) -> None:
+        return None
 
     def _noised(
         self, choice: Choice, x_t: Noisy, s: Int[Array, ""], keys: Key[Array, " batch"]
@@ -148,7 +153,9 @@ class SimplexSampler(struct.PyTreeNode):
         self, tokens: Int[Array, "batch block"], t: Int[Array, ""], keys: Key[Array, " batch"]
     ) -> sparse.SparseProbs:
         scale, vocab_size = self.network.diffusion.simplex_scale, self.network.vocab_size
-        return sparse.noised(tokens, jnp.full(len(keys), t), self.levels, scale, vocab_size, keys)
+        return sparse.noised(
+            tokens, jnp.full((len(keys), 1), t), self.levels, scale, vocab_size, keys
+        )
 
     def _unit_noise(self, keys: Key[Array, " batch"]) -> Float[Array, "batch block vocab"]:
         shape = (self.block_size, self.network.vocab_size)

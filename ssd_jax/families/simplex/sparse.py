@@ -77,22 +77,22 @@ def is_sparse(noise: str, vocab_size: int) -> bool:
 
 def noised(
     tokens: Int[Array, "blocks block"],
-    t: Int[Array, " blocks"],
+    t: Int[Array, " blocks #block"],
     levels: Levels,
     scale: float,
     vocab_size: int,
     keys: Key[Array, " blocks"],
 ) -> SparseProbs:
     """Approximates softmax(x_t), where x_0 is +`scale` at each token and -`scale` elsewhere."""
-    signal, noise = jnp.asarray(levels.signal)[t], jnp.asarray(levels.noise)[t]
+    signal, noise = (jnp.asarray(x)[t[..., None]] for x in (levels.signal, levels.noise))
     one_block = functools.partial(_noised, scale=scale, vocab_size=vocab_size)
     return jax.vmap(one_block)(tokens, signal, noise, keys)
 
 
 def _noised(
     tokens: Int[Array, " block"],
-    signal: Float[Array, ""],
-    noise: Float[Array, ""],
+    signal: Float[Array, "#block 1"],
+    noise: Float[Array, "#block 1"],
     key: PRNGKeyArray,
     scale: float,
     vocab_size: int,
@@ -124,6 +124,13 @@ def _noised(
     offsets = jax.random.randint(token_key, (size, _LARGEST + _BULK_ROWS), 1, vocab_size)
     drawn = (tokens[:, None] + jnp.pad(offsets, ((0, 0), (1, 0)))) % vocab_size
     return SparseProbs(drawn, jnp.hstack([leaders, scatter]), spread)
+
+
+def clean(tokens: Int[Array, "*lead"], scale: float, vocab_size: int) -> SparseProbs:
+    """softmax(x_0), exactly."""
+    other = 1 / (jnp.exp(2 * scale) + vocab_size - 1)
+    spread = jnp.full(tokens.shape, vocab_size * other)
+    return SparseProbs(tokens[..., None], 1 - spread[..., None], spread)
 
 
 def likeliest(logits: Float[Array, "*lead vocab"]) -> SparseProbs:

@@ -66,7 +66,7 @@ def score_block(draft: Draft) -> Float[Array, ""]:
     """Scores the block alone, with no special tokens, as the SSD-LM authors' code does."""
     reader = draft.params
     block = reader.embed(draft.probs)
-    return reader.goal.score(reader.network(block, jnp.ones(len(block), bool)))
+    return reader.goal.score(reader.network(block, draft.probs.any(axis=1)))
 
 
 def score_in_context(draft: Draft) -> Float[Array, ""]:
@@ -84,5 +84,6 @@ def score_in_context(draft: Draft) -> Float[Array, ""]:
     place = jnp.arange(len(draft.context))
     seen = (place < draft.context_length) & (place >= draft.context_length - room)
     seen &= (place > 0) | (draft.context != reader.start_id)  # `before` replaces the start token
-    present = jnp.pad(seen, (len(before), size + len(after)), constant_values=True)
+    seen = jnp.append(seen, draft.probs.any(axis=1))  # a draw has no tokens past its end
+    present = jnp.pad(seen, (len(before), len(after)), constant_values=True)
     return reader.goal.score(reader.network(jnp.vstack([before, text, after]), present))

@@ -1,20 +1,18 @@
 """Projects a block onto the texts that an automaton accepts.
 
-The network predicts each position on its own. A backward pass over the block sums the probability
-of all the ways to go on from each state, and a forward pass then picks each token given the ones
-before it. So every step's block obeys the rules, and the next step fits the other words round it.
+A backward pass over the block sums the probability of all the ways to go on from each state, as if
+the positions were independent. The projection then picks each token given the ones before it.
+So every step's block obeys the rules.
 """
 
-import functools
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int, Key, PRNGKeyArray
+from jaxtyping import Array, Bool, Float, Int
 
 from ssd_jax.guidance.lexical.patterns import DONE, START
-from ssd_jax.guidance.projection import Choice, TokenPrediction
+from ssd_jax.guidance.projection import Filter, TokenPrediction
 from ssd_jax.protocols import Step
 
 # The penalty, in nats, for each required token that a block leaves to later ones. It grows with
@@ -39,9 +37,20 @@ class ConstraintGuidance(NamedTuple):
     def __call__(
         self, prediction: TokenPrediction, step: Step, state: Int[Array, " batch"]
     ) -> tuple[TokenPrediction, Int[Array, " batch"]]:
-        project_rows = jax.vmap(functools.partial(self.project, prediction.projection))
-        logits, choice = project_rows(step.written, state, prediction.logits, prediction.keys)
-        return prediction._replace(logits=logits, forced=prediction.checked(choice)), state
+        futures = jax.vmap(self._futures)(step.written, state, prediction.logits)
+
+        def apply(at: Array, position: Array, logits: Array) -> Array:
+            moves = self.moves[self._stage(step.written + position), at]
+            return logits + jnp.take_along_axis(futures[:, position], moves, axis=1)[:, self.kinds]
+
+        def advance(at: Array, position: Array, tokens: Array) -> Array:
+            return self.moves[self._stage(step.written + position), at, self.kinds[tokens]]
+
+        rules = Filter(state, apply, advance)
+        if prediction.joint is not None:
+            return prediction._replace(filters=(*prediction.filters, rules)), state
+        logits, choice = prediction.draw(rules)  # self-conditioning then sees the rules too
+        return prediction._replace(logits=logits, forced=choice), state
 
     def advance(
         self,
@@ -56,31 +65,19 @@ class ConstraintGuidance(NamedTuple):
 
         return jax.lax.fori_loop(0, tokens.shape[1], read, state)
 
-    def project(
-        self,
-        project: Callable[[Float[Array, " vocab"], PRNGKeyArray], Choice],
-        written: Int[Array, ""],
-        state: Int[Array, ""],
-        logits: Float[Array, "block vocab"],
-        keys: Key[Array, " block"],
-    ) -> tuple[Float[Array, "block vocab"], Choice]:
-        """Returns one row's logits under the constraints, and what `project` picks from them."""
+    def _futures(
+        self, written: Int[Array, ""], state: Int[Array, ""], logits: Float[Array, "block vocab"]
+    ) -> Float[Array, "block states"]:
+        """For one row, the log weight of being in each state after each position."""
         stages = self._stage(written + jnp.arange(len(logits)))
 
         def backward(future: Array, position: tuple[Array, Array]) -> tuple[Array, Array]:
             stage, mass = position
             return jax.nn.logsumexp(mass[None, :] + future[self.moves[stage]], axis=1), future
 
-        def forward(at: Array, position: tuple[Array, ...]) -> tuple[Array, Any]:
-            stage, future, free, key = position
-            ruled = free + future[self.moves[stage, at]][self.kinds]
-            choice = project(ruled, key)
-            return self.moves[stage, at, self.kinds[choice.tokens]], (ruled, choice)
-
         masses = jax.vmap(self._log_mass)(logits)
         final = self._final_log_weights(written, state, len(logits))
-        _, futures = jax.lax.scan(backward, final, (stages, masses), reverse=True)
-        return jax.lax.scan(forward, state, (stages, futures, logits, keys))[1]
+        return jax.lax.scan(backward, final, (stages, masses), reverse=True)[1]
 
     def _stage(self, places: Int[Array, " n"]) -> Int[Array, " n"]:
         """The index into `moves` for each position: how many of `limits` it has reached."""

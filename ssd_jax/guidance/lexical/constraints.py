@@ -34,7 +34,7 @@ class LexicalConstraints(NamedTuple):
     require: Words = ()
     ban: Words = ()
     length: Sequence[int] | None = None
-    template: str | None = None
+    template: Any = None  # a string. Until a plan splits them up, it may be one for each prompt.
 
     @property
     def must_end(self) -> bool:
@@ -111,11 +111,27 @@ def _patterns(constraints: LexicalConstraints, tokenizer: Tokenizer) -> list[pat
     if banned := _words("banned", constraints.ban, tokenizer):
         rules.append(patterns.Banned(banned))
     if constraints.template is not None:
-        template = _text("A template", constraints.template)
-        if not GAP.search(template):
-            raise InputError('The template has no gap. Mark each with ___, as in "The ___ is new."')
-        rules.append(patterns.Template([_spelled(x, tokenizer) for x in GAP.split(template)]))
+        rules.append(patterns.Template(literals_of(constraints.template, tokenizer)))
     return rules
+
+
+def literals_of(template: Any, tokenizer: Tokenizer) -> list[str]:
+    """The texts round a template's gaps, as the tokenizer spells them."""
+    if not GAP.search(template := _text("A template", template)):
+        raise InputError('The template has no gap. Mark each with ___, as in "The ___ is new."')
+    return [_spelled(x, tokenizer) for x in GAP.split(template)]
+
+
+def gaps_of(literals: Sequence[str], text: str) -> list[str] | None:
+    """What stands between the literals in a text that fits them. Earlier gaps are the shorter."""
+    first, *middle, last = literals
+    rest, gaps = text.lstrip(" ").removeprefix(first).removesuffix(last), []
+    for literal in middle:
+        if (stop := rest.find(literal, len(rest) - len(rest.lstrip()) + 1)) < 0:
+            return None
+        gaps.append(rest[:stop].strip())
+        rest = rest[stop + len(literal) :]
+    return [*gaps, rest.strip()]
 
 
 def _text(name: str, text: str) -> str:

@@ -1,15 +1,30 @@
 """Classifier-free guidance (Ho and Salimans 2022), for any decoder that predicts logits."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from flax import struct
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
-from ssd_jax.guidance.projection import TokenPrediction
+from ssd_jax.guidance.projection import Joint, TokenPrediction
 from ssd_jax.protocols import Context
 from ssd_jax.utils.errors import InputError
+
+
+class _MixedJoint(NamedTuple):
+    prompted: Joint
+    free: Joint
+    scale: Float[Array, ""]
+
+    def correction(
+        self, position: Int[Array, ""], tokens: Int[Array, "batch block"]
+    ) -> Float[Array, "batch vocab"]:
+        prompted, free = (each.correction(position, tokens) for each in (self.prompted, self.free))
+        return free + self.scale * (prompted - free)
+
+    def errors(self, tokens: Int[Array, "batch block"]) -> Float[Array, "batch block"]:
+        return self.prompted.errors(tokens)
 
 
 class ClassifierFree(struct.PyTreeNode):
@@ -33,4 +48,6 @@ class ClassifierFree(struct.PyTreeNode):
         prompted, free = predictions
         if not isinstance(prompted, TokenPrediction):
             raise InputError("cfg_scale needs a sampler whose predict gives a TokenPrediction.")
-        return prompted._replace(logits=free.logits + self.scale * (prompted.logits - free.logits))
+        joint = prompted.joint and _MixedJoint(prompted.joint, free.joint, self.scale)
+        logits = free.logits + self.scale * (prompted.logits - free.logits)
+        return prompted._replace(logits=logits, joint=joint)

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from flax import struct
 from jaxtyping import Array, Bool, Int
 
-from ssd_jax.protocols import Context, ContextCache, EarlyExit, Sampler, Step
+from ssd_jax.protocols import NO_TOKEN, Context, ContextCache, EarlyExit, Sampler, Step
 from ssd_jax.sampling import watching
 from ssd_jax.sampling.decoders.classifier_free import ClassifierFree
 from ssd_jax.sampling.loop import Guided, Limits, Rows, fold, only_if
@@ -59,7 +59,12 @@ class Diffusion(struct.PyTreeNode):
         block, calls, guided = self._denoise(state.caches, block, keys, rows, guided, limits)
 
         is_whole = stop == self.steps
-        after = rows.append(block.tokens, is_due & is_whole, limits).replace(
+        if self.caches_context and not self.sampler.prefill_predicts:
+            calls += is_due & (start == 0)  # the pass that encoded this block's context
+        tokens, settled = block.tokens, self.sampler.settled(block.state)
+        if settled is not None:  # a search that reads a paused block gets only what will last
+            tokens = jnp.where(settled | is_whole, tokens, NO_TOKEN)
+        after = rows.append(tokens, is_due & is_whole, limits).replace(
             blocks=rows.blocks + (is_due & is_whole),
             calls=rows.calls + calls,
             pause_at=rows.pause_at * is_whole,
@@ -104,6 +109,11 @@ class Diffusion(struct.PyTreeNode):
             is_same = (tokens == block.tokens).all(axis=1) & (number >= first_counted)
             unchanged = jnp.where(is_same, block.unchanged + 1, 0)
             done = block.done | (unchanged >= patience)
+            if (settled := sampler.settled(state)) is not None:
+                is_kept = (
+                    jnp.arange(self.block_size)[None] < rows.kept_of(tokens, limits)[0][:, None]
+                )
+                done |= (settled | ~is_kept).all(axis=1)
             return Block(state, tokens, unchanged, done), calls + ~block.done, after.states
 
         def step_if_needed(before: tuple[Block, Array, tuple], number: Int[Array, ""]) -> tuple:

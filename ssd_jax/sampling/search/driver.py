@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ssd_jax.protocols import Continuation
-from ssd_jax.sampling.batching import Batch, Writer, write_in_order
+from ssd_jax.sampling.batching import Batch, Writer
 from ssd_jax.sampling.search.base import Search
 from ssd_jax.sampling.search.particles import Particles
 from ssd_jax.sampling.search.scores import Ranking, Scorer, Scores
@@ -32,7 +32,7 @@ def find(
 ) -> Iterable[Continuation]:
     """Gives each wanted sample. The first stage chooses among what the later stages find."""
     if not stages:
-        return write_in_order(writer, wanted)
+        return writer.write(writer, wanted)
     stage, *later = stages
     pools: list[list[Continuation]] = [[] for _ in wanted]
     pending = list(range(len(wanted)))

@@ -1,0 +1,131 @@
+"""The reverse process under the joint projection, in which each position has its own time.
+
+A step predicts the block, draws its tokens each given those before it, and noises them again.
+The tokens that it is confident of are *settled*: they go to time 0, and stay. The others go back to
+pure noise, since a network that can see its own draw takes it for the truth.
+"""
+
+from typing import NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+from jaxtyping import Array, Bool, Float, Int, Key
+
+from ssd_jax.config.sections import SampleConfig
+from ssd_jax.families.base import BaseSampler
+from ssd_jax.families.simplex import sparse
+from ssd_jax.families.simplex.drafter import TOKENS_SEEN, Places, tokens_before
+from ssd_jax.families.simplex.network import Denoiser
+from ssd_jax.guidance.projection import Projection, TokenPrediction, forcing
+from ssd_jax.nn.attention import Cache
+from ssd_jax.protocols import NOT_FINITE, Context, Step
+
+
+class JointState(NamedTuple):
+    tokens: Int[Array, "batch block"]  # the last draw
+    settled: Bool[Array, "batch block"]
+
+
+class JointCache(NamedTuple):
+    """The pass that encodes a context also takes the next block's first step."""
+
+    context: Cache
+    first_step: Float[Array, "batch block width"]  # the hidden states of pure noise
+
+
+class BlockJoint(NamedTuple):
+    """One step's `Joint`, which the drafter computes from the denoiser's hidden states."""
+
+    network: Denoiser
+    places: Places
+    recent: Int[Array, "batch seen"]  # the context's last tokens
+    separate: Float[Array, "batch block vocab"]  # the denoiser's own logits
+
+    def correction(
+        self, position: Int[Array, ""], tokens: Int[Array, "batch block"]
+    ) -> Float[Array, "batch vocab"]:
+        text = jnp.hstack([self.recent, tokens])
+        before = jax.lax.dynamic_slice_in_dim(text, position, TOKENS_SEEN, axis=1)
+        place = jax.tree.map(lambda x: x[:, position], self.places)
+        hidden, _ = self.network.drafter(place, self.network.word_table[before])
+        return self.network.logits(hidden) - self.separate[:, position]
+
+    def errors(self, tokens: Int[Array, "batch block"]) -> Float[Array, "batch block"]:
+        places, text = TOKENS_SEEN + jnp.arange(tokens.shape[1]), jnp.hstack([self.recent, tokens])
+        before = jax.vmap(tokens_before, (0, None))(text, places)
+        return jnp.exp(
+            jax.vmap(self.network.drafter)(self.places, self.network.word_table[before])[1]
+        )
+
+
+class JointSampler(BaseSampler):
+    network: Denoiser
+    mean_row: Float[Array, " width"]
+    projection: Projection
+    tolerance: Float[Array, ""]  # of one step
+    steps: int = struct.field(pytree_node=False)
+    block_size: int = struct.field(pytree_node=False)
+
+    caches_context = prefill_predicts = True
+
+    @classmethod
+    def create(cls, network: Denoiser, settings: SampleConfig) -> Self:
+        size = settings.block_size or network.diffusion.block_size
+        # Each step settles a token or more, and one more step may go to reading a template.
+        steps, bound = (
+            min(settings.steps, size + 1),
+            jnp.float32(settings.tolerance / settings.steps**0.5),
+        )
+        return cls(network, network.mean_row(), Projection.create(settings), bound, steps, size)
+
+    def prefill(self, context: Context, earlier: JointCache | None = None) -> JointCache:
+        tokens, cached = context.tokens, jnp.zeros_like(context.lengths)
+        if earlier is not None:
+            cached = context.lengths - self.block_size
+            columns = cached[:, None] + jnp.arange(self.block_size)[None, :]
+            tokens = jnp.take_along_axis(tokens, columns, axis=1, mode="clip")
+        noise = jnp.tile(self.network.pure_noise(), (1, self.block_size, 1))
+        read = jax.vmap(self.network.read_with_blocks, (0, 0, 0, 0, None))
+        starts = (context.lengths - cached)[:, None]
+        _, blocks, cache = read(earlier and earlier.context, tokens, cached, starts, noise)
+        return JointCache(cache, blocks[:, 0])
+
+    def init(self, keys: Key[Array, " batch"]) -> JointState:
+        tokens = jnp.zeros((len(keys), self.block_size), jnp.int32)
+        return JointState(tokens, tokens > 0)
+
+    def predict(self, cache: JointCache, state: JointState, step: Step) -> TokenPrediction:
+        network, (tokens, lengths), time = self.network, step.context, 1.0 - state.settled
+
+        def denoise() -> Float[Array, "batch block width"]:
+            # At time 1 the network embeds the mean of the noise, so none has to be drawn.
+            x_0 = sparse.clean(state.tokens, network.diffusion.simplex_scale, network.vocab_size)
+            embedded = network.embed(x_0, time, self.mean_row)[:, None]
+            return jax.vmap(network)(tokens, cache.context, lengths[:, None], embedded)[:, 0]
+
+        hidden = jax.lax.cond(step.number == 0, lambda: cache.first_step, denoise)
+        places = jax.vmap(network.drafter.places_of_block)(hidden, state.settled)
+        recent = jax.vmap(tokens_before)(tokens, lengths[:, None])[:, 0]
+        joint = BlockJoint(network, places, recent, network.logits(hidden))
+        logits = forcing(joint.separate, state.tokens, state.settled)
+        time, keys = 1 - step.number / self.steps, step.split_keys(self.block_size)
+        return TokenPrediction(logits, time, self.projection, keys, joint=joint)
+
+    def transition(self, state: JointState, prediction: TokenPrediction, step: Step) -> JointState:
+        tokens = jnp.where(state.tokens == NOT_FINITE, NOT_FINITE, prediction.choose().tokens)
+        given = jnp.zeros_like(state.settled) if prediction.given is None else prediction.given
+        is_open, steps_left = ~state.settled & ~given, self.steps - step.number
+        errors = prediction.joint.errors(tokens)  # type: ignore[union-attr]
+        is_confident = jnp.cumsum(errors * is_open, axis=1) <= self.tolerance
+        fewest = -(-is_open.sum(axis=1, keepdims=True) // steps_left)
+        settles = is_confident | (jnp.cumsum(is_open, axis=1) <= fewest)
+        # A draw that was made before the network saw a template's words is only a stand-in.
+        is_blind = (given & ~state.settled).any(axis=1, keepdims=True) & (steps_left > 1)
+        return JointState(tokens, ~is_open | (settles & ~is_blind) | (tokens == NOT_FINITE))
+
+    def tokens(self, state: JointState) -> Int[Array, "batch block"]:
+        return state.tokens
+
+    def settled(self, state: JointState) -> Bool[Array, "batch block"]:
+        return state.settled

@@ -1,0 +1,105 @@
+"""Fills gaps whose length isn't known, for templates and for editing.
+
+Each candidate has its own length. It starts as that many positions of noise, before the clean
+tokens that follow the gap, so the denoiser sees both sides.
+"""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from jaxtyping import Float
+
+from ssd_jax.data.tokenizer import Tokenizer
+from ssd_jax.families.family import Model
+from ssd_jax.families.token_losses import losses_after
+from ssd_jax.guidance.lexical.layout import TEXT, stacked
+from ssd_jax.protocols import Continuation, Sample
+from ssd_jax.sampling.batching import Batch, Writer
+
+_ROWS = 32  # of a batch of candidates
+_FOLLOWING = 24  # tokens after a gap that count; no block or fit reaches further
+
+
+class Gap(NamedTuple):
+    before: list[int]  # with the start token
+    opening: int  # what its first token may be, as in a `Layout`
+    length: int
+    after: list[int]  # with the end token, if the text ends there
+
+
+@dataclasses.dataclass
+class _Contexts:
+    """The codec of candidates, each of which counts as a prompt."""
+
+    contexts: list[list[int]]
+    longest_context: int
+    max_new_tokens: int
+    stop_tokens: tuple[int, ...]
+    window_token: int | None
+    next_document: list[int] | None = None
+
+    def context(self, continuation: Continuation) -> list[int]:
+        return self.contexts[continuation.prompt]
+
+    def decode(self, continuation: Continuation) -> Sample:
+        raise NotImplementedError
+
+    def text_before(self, prompt: int) -> str:
+        return ""
+
+
+def write_layouts(
+    writer: Writer,
+    contexts: Sequence[list[int]],
+    layouts: Sequence[Sequence[int]],
+    lengths: Sequence[int],
+    seed: int,
+    *states: Any,
+) -> list[Continuation]:
+    """Writes up to `lengths` tokens of each layout. The writer's first guidance is a `Layout`.
+
+    `states` are those of any further guidance, with an entry for each layout.
+    """
+    codec, size = writer.codec, 1 if len(layouts) == 1 else _ROWS
+    cut = [x[writer.decoder.window_start(len(x), codec.longest_context) :] for x in contexts]
+    most = max(codec.max_new_tokens, *lengths)
+    own = _Contexts(cut, codec.longest_context, most, codec.stop_tokens, codec.window_token)
+    states = stacked(layouts), *states
+    writer = writer._replace(codec=own, guidance_states=states, seed=seed, batch_size=size)
+    texts = [Continuation(number, 0) for number in range(len(layouts))]
+    for first in range(0, len(texts), size):
+        Batch(writer, texts[first : first + size]).write(lengths[first : first + size])
+    return [text.copy(tokens=text.tokens[:x]) for text, x in zip(texts, lengths, strict=True)]
+
+
+def fill(writer: Writer, gaps: Sequence[Gap], seed: int, *states: Any) -> list[Continuation]:
+    """One candidate for each gap."""
+    layouts = [[x.opening, *[TEXT] * x.length][: x.length] + x.after[:_FOLLOWING] for x in gaps]
+    contexts, lengths = [gap.before for gap in gaps], [gap.length for gap in gaps]
+    return write_layouts(writer, contexts, layouts, lengths, seed, *states)
+
+
+def misfits(
+    model: Model, gaps: Sequence[Gap], fills: Sequence[list[int]]
+) -> Float[np.ndarray, " gaps"]:
+    """How badly each fill fits, in nats, by the next-token head. With no head, all fit alike.
+
+    It is the loss of the tokens that follow, plus that of the fill less what the head expected to
+    lose there. The whole loss would always be least for the shortest fill.
+    """
+    if not model.has_next_token_probabilities:
+        return np.zeros(len(gaps))
+    texts = [own + gap.after[:_FOLLOWING] for gap, own in zip(gaps, fills, strict=True)]
+    found = zip(losses_after(model, [gap.before for gap in gaps], texts), fills, strict=True)
+    return np.array([x[0].sum() - ENTROPY_SHARE * x[1, : len(own)].sum() for x, own in found])
+
+
+ENTROPY_SHARE = 1.0
+
+
+def tokens_after(tokenizer: Tokenizer, text: str) -> list[int] | None:
+    """The tokens of a text that follows a word, or None if it would join that word."""
+    word, both = tokenizer.encode_literally(["a", "a" + text])
+    return None if text[:1].isalnum() or both[: len(word)] != word else both[len(word) :]
