@@ -26,7 +26,7 @@ LINES: dict[str, list[tuple[str, dict[str, Any], list[int]]]] = {
     "published": [("published recipe", {}, [4, 16, 64, 256])],
     "separate": [("separate draws", {}, [2, 4, 8, 16, 32])],
     "joint": [
-        ("joint projection", {}, [1, 2, 4, 8, 16, 64]),
+        ("joint projection", {"tolerance": 1.0}, [1, 2, 4, 8, 16, 64]),
         ("joint projection, no confidence", {"tolerance": 0}, [2, 3, 4, 8]),
         ("next-token head", {"next_token": True}, []),
     ],

@@ -16,5 +16,5 @@ def get_config() -> ConfigDict:
     config.optimizer.update(learning_rate=8e-3, weight_decay=0.05, warmup_steps=50)
     config.train.update(minutes=10.0, steps=10**6, batch_size=16, log_every=100)
     config.train.update(eval_every=1000, checkpoint_every=1000, eval_rows=256)
-    config.sample.update(steps=16, top_p=1.0, min_p=0.05)
+    config.sample.update(steps=3, tolerance=0.0, top_p=1.0, min_p=0.05)
     return config

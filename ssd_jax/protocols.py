@@ -254,6 +254,7 @@ class Continuation:
     calls: int = 0
     attempts: int = 1
     scores: dict[str, float] = dataclasses.field(default_factory=dict)  # those computed so far
+    gaps: list[str] | None = None  # of a template, if they were written apart from its text
     frames: list[Frame] = dataclasses.field(default_factory=list)  # if they are recorded
 
     def copy(self, **changes: Any) -> Self:

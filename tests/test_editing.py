@@ -65,7 +65,7 @@ def test_changed_words(after, count):
 def test_the_command_edits_a_file(model, shallow_classifier, tmp_path):
     sharp = shutil.copytree(shallow_classifier, tmp_path / "sharp")  # so that one word can matter
     tensors = load_file(sharp / "model.safetensors")
-    tensors["classifier.out_proj.weight"] = 30 * tensors["classifier.out_proj.weight"]
+    tensors["classifier.out_proj.weight"] = 300 * tensors["classifier.out_proj.weight"]
     save_file(tensors, sharp / "model.safetensors")
     model.save(tmp_path / "model")
     texts = ["a b c d e f", "g h i j k l"]
@@ -106,10 +106,16 @@ def test_an_edit_that_misses_its_label_says_so(model, shallow_classifier, caplog
     assert edited.info["passed"] is False and "1 of 1 samples missed" in caplog.text
 
 
+def test_a_word_keeps_its_quotes(model, no_q):
+    for each in model.edit('a "q" b c', guides=no_q, amount=1, num_samples=4):
+        assert each.text.count('"') == 2
+        assert not each.text.split('"')[1].startswith(" ")
+
+
 def test_a_span_may_grow_or_shrink(model, no_q):
     lengths = {len(x.text.split()) for x in model.edit("a b q c d e", guides=no_q, num_samples=4)}
     wants_q = [ssd_jax.Guide(lambda draft: -lacks_token(draft), params=model.encode("q")[-1])]
-    longer = model.edit("a b", guides=wants_q, amount=1, num_samples=4)
+    longer = model.edit("q q", guides=wants_q, amount=1, num_samples=4)
     assert min(lengths) < 6 and max(len(x.text.split()) for x in longer) > 2
 
 

@@ -15,13 +15,16 @@ from helpers import (
 import ssd_jax
 from ssd_jax import sample
 from ssd_jax.api import model_of
+from ssd_jax.cli.watch import Screen
 from ssd_jax.guidance.lexical.constraints import gaps_of
 from ssd_jax.guidance.lexical.layout import TEXT, Layout
 from ssd_jax.sampling.gaps import Gap, fill
+from ssd_jax.sampling.pipeline import samples_of
 from ssd_jax.sampling.plan import make_plan
 
 pytestmark = pytest.mark.usefixtures("shared_shapes")
 
+QUICK = {"attempts": 1, "max_new_tokens": 24, "steps": 2}
 TEMPLATES = ["a ___ b", "___ c d ___ e", "f g ___"]
 
 
@@ -65,7 +68,7 @@ def test_a_template_is_filled_in_one_attempt_whatever_the_batch(model):
 @pytest.mark.parametrize("template", ["The ___ is near the river.", 'Try "___" (or ___)!', "un___"])
 def test_a_template_is_kept_to_the_letter(template):
     pattern = "(.+)".join(map(re.escape, template.split("___")))
-    for each in ssd_jax.load("demo").generate(template=template, attempts=1, num_samples=2):
+    for each in ssd_jax.load("demo").generate(template=template, **QUICK):
         assert re.fullmatch(pattern, each.text) and len(each.gaps) == template.count("___")
 
 
@@ -81,7 +84,7 @@ def test_gaps_are_read_from_a_text():
         (["a", "b"], TEMPLATES, "3 templates and 2 prompts"),
         ("", ["a ___", "b"], "has no gap"),
         ("", ["a ___", 3], "must be a string"),
-        ("", "a b c d e f g h ___", "No text of"),
+        ("", ["a ___", "a b c d e f g h ___"], "No text of"),
         ("", "zebra ___", "doesn't know"),
     ],
 )
@@ -96,3 +99,20 @@ def test_the_command_takes_several_templates(model, tmp_path):
     sample.main(flags + [f"--template={each}" for each in TEMPLATES])
     rows = read_rows(tmp_path / "out.jsonl")
     assert [x["text"] for x in rows] == list(map(with_gaps, TEMPLATES, (x["gaps"] for x in rows)))
+
+
+def test_only_the_chosen_candidates_are_watched(model):
+    plan = make_plan(model_of(model), ["a", "b"], template="c ___ d ___ e", batch_size=1)
+    screen = Screen(model.tokenizer, plan.writer.codec.text_before)
+    watched = list(samples_of(plan, watcher=screen))
+    screen.clear()
+    recorded = model.generate(["a", "b"], template="c ___ d ___ e", trajectory=True)
+    assert [x.tokens for x in watched] == [x.tokens for x in recorded]
+    for each in recorded:
+        first = model.tokenizer.encode(each.gaps[0])[0]
+        assert each.trajectory.blocks[0][-1][0] == first
+
+
+def test_a_line_break_that_the_tokenizer_would_make_a_space_is_kept():
+    (each,) = ssd_jax.load("demo").generate(template="The ___\nIt is ___.", **QUICK)
+    assert "\nIt is " in each.text and len(each.gaps) == 2

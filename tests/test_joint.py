@@ -179,6 +179,7 @@ def test_the_papers_projections_count_a_call_for_each_context(model):
         ({}, {"projection": "joint", "verify": True}, "joint is for diffusion"),
         ({}, {"projection": "greedy", "tolerance": 2.0}, "tolerance is for the joint"),
         ({}, {"temperature": 0, "best_of": 2}, "would all be the same"),
+        ({}, {"tolerance": 2.0, "rewards": [len]}, "takes the place of tolerance"),
         (SEPARATE, {"projection": "joint"}, "has no joint projection"),
         (SEPARATE, {"tolerance": 2.0}, "tolerance is for the joint"),
         (AUTOREGRESSIVE, {"projection": "joint"}, "has no joint projection"),
@@ -193,6 +194,12 @@ def test_it_needs_a_head_and_is_off_without_one(tmp_path):
     assert not tiny_config(diffusion={"next_token_weight": 0.0}).diffusion.joint_projection
     with pytest.raises(ssd_jax.InputError, match="learns from the next-token head"):
         ssd_jax.fit({"diffusion": {"next_token_weight": 0.0, "joint_projection": True}}, tmp_path)
+
+
+def test_a_guide_may_take_the_log_of_a_settled_position(model):
+    guide = ssd_jax.Guide(lambda draft: jnp.log(draft.probs[:, 5]).mean(), rule=extend.Rule())
+    guided, plain = (model.generate(guides=x, attempts=1, **TO_THE_LIMIT) for x in ([guide], []))
+    assert sum(x.tokens.count(5) for x in guided) > sum(x.tokens.count(5) for x in plain)
 
 
 def test_more_draws_give_a_higher_score_and_keep_the_constraints(model, shallow_classifier):

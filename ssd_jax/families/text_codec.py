@@ -116,7 +116,9 @@ class TextCodec:
         return Sample(prompt, text, *own, gaps=self._gaps(continuation, text))
 
     def _gaps(self, continuation: Continuation, text: str) -> list[str] | None:
-        return gaps_of(self._literals, text) if self._literals and continuation.ended else None
+        if not (self._literals and continuation.ended):
+            return None
+        return continuation.gaps or gaps_of(self._literals, text)
 
 
 class ResponseCodec(TextCodec):

@@ -27,15 +27,15 @@ _MOST_LOST = 1.0
 class Reading(NamedTuple):
     """What one guide made of each row's latest draw."""
 
-    score: Float[ArrayLike, "*batch"]
-    direction: Float[ArrayLike, "*batch 1 vocab"]  # of all the gradients so far, the latest most
+    score: Float[Array, "*batch"]
+    direction: Float[Array, "*batch 1 vocab"]  # of all the gradients so far, the latest most
 
 
 class Best(NamedTuple):
-    tokens: Int[ArrayLike, "batch block"]
-    log_probs: Float[ArrayLike, "batch block"]  # unguided
-    merit: Float[ArrayLike, " batch"]  # by the guides alone
-    is_met: Bool[ArrayLike, " batch"]
+    tokens: Int[Array, "batch block"]
+    log_probs: Float[Array, "batch block"]  # unguided
+    merit: Float[Array, " batch"]  # by the guides alone
+    is_met: Bool[Array, " batch"]
 
 
 class DrawState(NamedTuple):
@@ -44,7 +44,7 @@ class DrawState(NamedTuple):
 
     @classmethod
     def first(cls, guides: int, prompts: int, block: int, vocab: int) -> Self:
-        def zeros(*shape: int, dtype: Any = np.float32) -> np.ndarray:
+        def zeros(*shape: int, dtype: Any = np.float32) -> Any:
             return np.broadcast_to(dtype(0), (prompts, *shape))
 
         best = Best(zeros(block, dtype=np.int32), zeros(block), zeros(), zeros(dtype=np.bool_))
@@ -119,10 +119,11 @@ class DrawGuidance(struct.PyTreeNode):
         """Each rule shifts one position at a time, and takes the draw so far for its context."""
 
         def apply(text: Context, _: Array, logits: Float[Array, "batch vocab"]) -> Array:
-            return logits + sum(
+            shifts = [
                 jax.vmap(x.rule.shift)(y.direction * x.scale, logits[:, None], text)[:, 0]
                 for x, y in zip(self.guides, readings, strict=True)
-            )
+            ]
+            return sum(shifts, logits)
 
         def advance(text: Context, _: Array, tokens: Int[Array, " batch"]) -> Context:
             longer = text.tokens.at[jnp.arange(len(tokens)), text.lengths].set(tokens, mode="drop")
@@ -151,7 +152,7 @@ def _numbers(guide: BoundGuide) -> dict[str, Any]:
 
 
 def _log_odds(log_prob: Float[ArrayLike, "*any"]) -> Float[Array, "*any"]:
-    return log_prob - jnp.log(-jnp.expm1(jnp.minimum(log_prob, -1e-30)))
+    return jnp.subtract(log_prob, jnp.log(-jnp.expm1(jnp.minimum(log_prob, -1e-30))))
 
 
 def _aim(guide: BoundGuide) -> Float[Array, ""]:

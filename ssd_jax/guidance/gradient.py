@@ -23,6 +23,7 @@ from ssd_jax.utils import backend
 log = logging.getLogger(__name__)
 
 _ROWS_AT_ONCE_ON_A_CPU = 4
+_RULED_OUT = -1e29
 
 State = TypeVar("State")
 
@@ -156,7 +157,11 @@ def _with_gradient(
     def score(probs: Float[Array, "block vocab"]) -> Float[Array, ""]:
         return value_of(guide.score, Draft(probs, *context, time, guide.params, state.target))
 
-    value, gradient = jax.value_and_grad(score)(probs := jax.nn.softmax(logits))
+    # A settled position has ruled out all its other tokens, and a score may take their logs.
+    is_out = logits < _RULED_OUT
+    probs = jax.nn.softmax(jnp.where(is_out, logits.max(axis=1, keepdims=True) - 30, logits))
+    value, gradient = jax.value_and_grad(score)(probs)
+    gradient = jnp.where((~is_out).sum(axis=1, keepdims=True) == 1, 0, gradient)
     is_met = value >= guide.goal
     direction = jnp.where(is_met, 0, guide.rule.direction(gradient, probs))
     return GuideState(state.target, state.has_gradient | gradient.any(), is_met, direction)

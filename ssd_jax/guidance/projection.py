@@ -140,7 +140,7 @@ class TokenPrediction(NamedTuple):
             return (tokens.at[:, position].set(choice.tokens), states), (logits, choice)
 
         first = jnp.zeros(self.keys.shape, jnp.int32), [each.first for each in filters]
-        _, drawn = jax.lax.scan(add, first, jnp.arange(self.keys.shape[1]))
+        drawn: Any = jax.lax.scan(add, first, jnp.arange(self.keys.shape[1]))[1]
         logits, choice = jax.tree.map(lambda x: x.swapaxes(0, 1), drawn)
         return logits, self.checked(choice)
 

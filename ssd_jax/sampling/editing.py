@@ -25,7 +25,7 @@ from ssd_jax.guidance.lexical.layout import NEW_WORD, Layout, first_opening
 from ssd_jax.guidance.rules import DefaultRule
 from ssd_jax.guidance.whole_text import WholeTextScore
 from ssd_jax.protocols import Sample
-from ssd_jax.sampling.gaps import Gap, fill, tokens_after
+from ssd_jax.sampling.gaps import Gap, fill, text_after, tokens_after
 from ssd_jax.sampling.plan import Plan, plan_of
 from ssd_jax.sampling.request import SearchRequest, check_request
 from ssd_jax.utils.errors import InputError
@@ -35,6 +35,7 @@ Words = tuple[str, ...]  # and marks, each with the white space before it
 DEFAULT_AMOUNT = 0.5
 _MAX_CHARACTERS = 20_000
 _WORD = regex.compile(rf"\s*+(?:{SPELLED_WORD})")
+_PAIRED_MARK = regex.compile(r'["“”«»\p{Ps}\p{Pe}]')  # a span might take only one of the two
 _LONGEST_SENTENCE = 40  # in words and marks; a longer one is edited in parts
 _PLACES, _REACH = 2, 2  # a span has one of the worst words, and up to so many others
 _LENGTHS = (0, *[1, 2] * 4, *[3, 4] * 3, 5)  # of a span's candidates, in tokens
@@ -119,8 +120,10 @@ def _sentences(text: str) -> list[Words]:
 
 
 def _spliced(words: Words, start: int, stop: int, new: Words) -> Words:
-    """Replaces words[start:stop], keeping the sentence's opening white space and capital."""
+    """Replaces words[start:stop], keeping the white space before them and any opening capital."""
     result = [*words[:start], *new, *words[stop:]]
+    if 0 < start < stop and new and is_word(words[start]):
+        result[start] = words[start].removesuffix(words[start].lstrip()) + new[0].lstrip()
     if start == 0 and result:
         if new and stop == 0 and not words[0][0].isspace():
             result[len(new)] = " " + words[0]
@@ -142,6 +145,7 @@ def _spans(words: Words, worst: Sequence[int]) -> list[tuple[int, int]]:
         for n in worst
         for start in range(max(n - _REACH, 0), n + 1)
         for stop in range(n + 1, min(start + _REACH + 1, end) + 1)
+        if not _PAIRED_MARK.search("".join(words[start:stop]))
     }
     return sorted(spans | {(end, end)})
 
@@ -224,8 +228,7 @@ class _Editor:
             spans += [(start, stop)] * len(_LENGTHS)
             targets += [gradient[min(len(before) - 1, len(gradient) - 1)]] * len(_LENGTHS)
         for span, tokens in zip(spans, self._denoised(gaps, np.array(targets)), strict=True):
-            lead = tokenizer.encode("a")  # some tokenizers space a token by what comes before it
-            new = tokenizer.decode(lead + tokens)[len(tokenizer.decode(lead)) :]
+            new = text_after(tokenizer, tokens)
             if "\n" not in new and "\ufffd" not in new and tokenizer.unknown_id not in tokens:
                 yield _spliced(words, *span, tuple(_WORD.findall(new)))
 

@@ -81,25 +81,29 @@ def fill(writer: Writer, gaps: Sequence[Gap], seed: int, *states: Any) -> list[C
     return write_layouts(writer, contexts, layouts, lengths, seed, *states)
 
 
-def misfits(
-    model: Model, gaps: Sequence[Gap], fills: Sequence[list[int]]
-) -> Float[np.ndarray, " gaps"]:
-    """How badly each fill fits, in nats, by the next-token head. With no head, all fit alike.
+def misfits(model: Model, gap: Gap, fills: Sequence[list[int]]) -> Float[np.ndarray, " fills"]:
+    """How badly each fill fits, in nats, by the next-token head.
 
     It is the loss of the tokens that follow, plus that of the fill less what the head expected to
     lose there. The whole loss would always be least for the shortest fill.
     """
-    if not model.has_next_token_probabilities:
-        return np.zeros(len(gaps))
-    texts = [own + gap.after[:_FOLLOWING] for gap, own in zip(gaps, fills, strict=True)]
-    found = zip(losses_after(model, [gap.before for gap in gaps], texts), fills, strict=True)
-    return np.array([x[0].sum() - ENTROPY_SHARE * x[1, : len(own)].sum() for x, own in found])
+    texts = [own + gap.after[:_FOLLOWING] for own in fills]
+    found = zip(losses_after(model, [gap.before] * len(fills), texts), fills, strict=True)
+    return np.array(
+        [losses.sum() - expected[: len(own)].sum() for (losses, expected), own in found]
+    )
 
 
-ENTROPY_SHARE = 1.0
+def text_after(tokenizer: Tokenizer, tokens: list[int]) -> str:
+    """The text of tokens that follow a word, since some tokenizers space a token by that."""
+    word = tokenizer.encode("a")
+    return tokenizer.decode(word + tokens)[len(tokenizer.decode(word)) :]
 
 
 def tokens_after(tokenizer: Tokenizer, text: str) -> list[int] | None:
-    """The tokens of a text that follows a word, or None if it would join that word."""
+    """The tokens of a text that follows a word, or None if it would join that word or change."""
     word, both = tokenizer.encode_literally(["a", "a" + text])
-    return None if text[:1].isalnum() or both[: len(word)] != word else both[len(word) :]
+    is_apart = both[: len(word)] == word and not text[:1].isalnum()
+    return (
+        both[len(word) :] if is_apart and text_after(tokenizer, both[len(word) :]) == text else None
+    )

@@ -19,7 +19,7 @@ from ssd_jax.families.family import Family, Model, Request
 from ssd_jax.guidance.draws import reads_draws
 from ssd_jax.guidance.gradient import GradientCheck, tokens_per_gradient
 from ssd_jax.guidance.guide import GuideSpec
-from ssd_jax.guidance.lexical.constraints import LexicalConstraints, literals_of
+from ssd_jax.guidance.lexical.constraints import LexicalConstraints
 from ssd_jax.guidance.projection import GumbelProjection
 from ssd_jax.guidance.rules import PaperRule
 from ssd_jax.nn.few_positions import for_few_positions
@@ -69,10 +69,12 @@ def make_plan(model: Model, prompts: str | Sequence[str] = "", **arguments: Any)
 
 def plan_of(model: Model, request: Request, asked: SearchRequest) -> Plan:
     if isinstance(templates := request.constraints.template, list) and model.family.continues_text:
-        for template in templates:
-            literals_of(template, model.tokenizer)
         of_prompt = functools.partial(_of_prompt, model, request, asked)
-        first = dataclasses.replace(request, constraints=of_prompt(0).request.constraints)
+        for index in dict(zip(templates, range(len(request.prompts)), strict=False)).values():
+            of_prompt(index)  # so that a bad one is refused before any is written
+        first = dataclasses.replace(
+            request, constraints=request.constraints._replace(template=templates[0])
+        )
         return plan_of(model, first, asked)._replace(of_prompt=of_prompt)
     request = model.family.check_request(model, _with_decoder(model, request))
     scorer = _scorer(model, request, asked)
@@ -222,6 +224,8 @@ def _paced(model: Model, request: Request, pause: int | None) -> SampleConfig:
     """Between resamplings, the joint projection takes one step and settles `pause` tokens."""
     settings, size = request.settings, request.settings.block_size
     if request.is_joint and pause and pause < (size := size or model.config.diffusion.block_size):
+        if "tolerance" in request.changed:
+            raise InputError("With particles, resample_every takes the place of tolerance.")
         return updated(settings, {"steps": min(-(-size // pause), settings.steps), "tolerance": 0})
     return settings
 
@@ -291,9 +295,8 @@ def _stages(
             "guide, or a next-token head and any guide, template or required words.": (
                 attempts > 1 and not can_check
             ),
-            "The candidates would all be the same, since this decoding is greedy.": (
-                is_greedy and max(best_of, particles, attempts) > 1
-            ),
+            "The candidates would all be the same, since this decoding is greedy. "
+            "Give a temperature above 0.": (is_greedy and max(best_of, particles, attempts) > 1),
         }
     )
     every = (resample_every or 1) if model.family.continues_text else None

@@ -66,13 +66,13 @@ def check_request(
     texts = [prompts] if isinstance(prompts, str) else prompts
     texts = [check_value("Each prompt", text, str) for text in texts]
     if isinstance(templates := constraints.get("template"), list | tuple):
-        if not templates or len(texts) not in (1, len(templates)):
+        if not templates or len(texts) not in (0, 1, len(templates)):
             raise InputError(
                 f"There are {len(templates)} templates and {len(texts)} prompts. Give at least "
                 "one template, and one prompt for all of them or one for each."
             )
         constraints["template"] = [check_value("A template", each, str) for each in templates]
-        texts *= len(templates) // len(texts)
+        texts *= len(templates) // max(len(texts), 1)
     check_length("The list of prompts", max(map(len, texts), default=0))
     request = Request(
         prompts=texts,

@@ -125,11 +125,10 @@ class RunDirectory:
             )
         if config.train.steps < reached:
             raise InputError(f"{self.folder} is at step {reached}, past train.steps. {_ELSEWHERE}")
-        if before.train.steps != config.train.steps:
+        for name in (x for x in ("train.steps", "train.minutes") if old[x] != new[x]):
             log.warning(
-                "train.steps was %d, and is now %d. The learning rate follows the new schedule.",
-                before.train.steps,
-                config.train.steps,
+                f"{name} was {old[name]}, and is now {new[name]}. "
+                "The learning rate follows the new schedule."
             )
 
     def check_same_text(self, data_fingerprint: str) -> None:

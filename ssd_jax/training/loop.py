@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from ssd_jax import parallel
@@ -81,6 +82,7 @@ class Trainer:
         """Trains from step `first` to the last, or until time, a callback or a signal stops it."""
         train, budget = self.config.train, TimeBudget(self.config, minutes_spent(self.run, first))
         if budget.is_spent:
+            log.info(f"Its {train.minutes:g} minutes are spent. To go on, raise train.minutes.")
             return state
         trained = sum(x.size for name, x in state.weights.items() if self._is_trained(name))
         frozen = sum(x.size for x in state.weights.values()) - trained
@@ -108,7 +110,7 @@ class Trainer:
                 was_signalled = signals.ask()
                 share = budget.rate_share(step - 1)
                 if train.minutes:
-                    state = state._replace(rate_share=self.layout.place(np.float32(share)))
+                    state = state._replace(rate_share=self.layout.place(jnp.float32(share)))
                 state, report = self.take_step(state, rows)
                 # One queued step keeps the devices busy. More would delay a save on SIGTERM.
                 jax.block_until_ready([each.loss for each in reports[-1:]])
@@ -133,7 +135,7 @@ class Trainer:
                 paused, stops = clock(), False
                 release_memory()  # what follows needs other sizes, and a heap can fragment
                 scores = self._scores(state, step) if evaluates or saves else {}
-                if logs or evaluates:
+                if logs or evaluates or train.minutes:  # a checkpoint's row records its time
                     tokens = sum(map(token_counts.pop, since))
                     row = self._summary(step, reports, tokens, paused - began, share)
                     row |= {"minutes": budget.spent} if train.minutes else {}

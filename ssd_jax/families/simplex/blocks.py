@@ -27,7 +27,7 @@ class NoisedBlocks(NamedTuple):
     targets: Int[Array, "*blocks block"]
     in_text: Bool[Array, "*blocks block"]  # false for the end tokens that fill out a block
     t: Int[Array, "*blocks block"]  # 0 at a settled position
-    noisy: Noisy | None
+    noisy: Noisy
     is_uniform: Bool[Array, "*blocks"]  # whether it has one time for all its positions
     fed_back: Bool[Array, "*blocks"]  # whether it gets self-conditioning
 

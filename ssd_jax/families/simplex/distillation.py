@@ -95,7 +95,7 @@ def joint_losses(
         of_error = is_taught * (jnp.exp(log_error) - error * log_error)
         return JointLosses(of_truth + share * is_taught * (of_head - of_truth), of_truth, of_error)
 
-    inputs = hidden, blocks._replace(noisy=None)
+    inputs = hidden, blocks
     if network.is_sparse:  # a block at a time, so that a row's logits are never all held
         return jax.lax.map(jax.checkpoint(of_block), inputs)
     return jax.vmap(of_block)(inputs)
