@@ -16,7 +16,7 @@ from ml_collections import ConfigDict, FrozenConfigDict
 
 from ssd_jax.config.files import chosen_values
 from ssd_jax.config.rules import check_value
-from ssd_jax.config.sections import SEED, Config
+from ssd_jax.config.sections import DEFAULT_DRAWS, SEED, Config
 from ssd_jax.data.dataset import batch_of_texts, without_long_padding
 from ssd_jax.data.rows import Batch
 from ssd_jax.data.tokenizer import Tokenizer
@@ -50,7 +50,8 @@ def load(model: str | os.PathLike[str] = "demo", *, dtype: str | None = None) ->
 
     Args:
         model: A run's work directory, an export's folder or Hub id, a bundled model's name,
-            a checkpoint in the SSD-LM authors' layout, GPT-2, or a model of the Llama family.
+            a checkpoint of the authors of SSD-LM, MDLM or BD3-LM, a masked LM such as RoBERTa,
+            GPT-2, or a model of the Llama family.
         dtype: The type of the arithmetic, in place of the model's. "bfloat16" suits accelerators.
     """
     return LanguageModel(read_model(model), source=str(model), dtype=dtype)
@@ -198,6 +199,7 @@ class LanguageModel:
         cfg_scale: float | None = None,
         search: Search | None = None,
         tolerance: float | None = None,
+        unmasking: str | None = None,
     ) -> list[Sample]:
         """Continues each prompt `num_samples` times, in order. An empty prompt is unconditional.
 
@@ -279,12 +281,15 @@ class LanguageModel:
 
         Args:
             context_ids: For an SSD-LM, the clean tokens before the block. For a Diffusion-LM, None.
+                For a masked model, either.
             noisy_logits: x_t, which is a block's logits or a Diffusion-LM's whole sequence.
+                A masked model takes a block's ids, with `lm.process.mask_id` for each mask.
             time: Each row's t/T, from 0 (clean) to 1 (pure noise).
             previous: This method's result at the step before, for self-conditioning.
 
         Returns:
             An SSD-LM's logits, or a Diffusion-LM's estimate of x_0, in the shape of x_t.
+            A masked model gives logits with one more column, the mask's, which is -inf.
         """
         if (process := self.process) is None:
             family = self._model.family.name
@@ -324,15 +329,24 @@ class LanguageModel:
         return likelihood.exact(self._model, texts, prompts).log_probs
 
     def log_prob_bound(
-        self, texts: str | Sequence[str], seed: int = 0
+        self,
+        texts: str | Sequence[str],
+        prompts: str | Sequence[str] | None = None,
+        draws: int = DEFAULT_DRAWS,
+        seed: int = 0,
     ) -> Float[np.ndarray, " texts"]:
-        """Estimates a Diffusion-LM's variational lower bound on each text's log-probability.
+        """Estimates a variational lower bound on each text's log-probability, with its end.
 
-        The bound is in nats, and includes the text's end. Each text must fit `model.max_length`.
-        `seed` decides the noise of the estimate.
+        The bound is in nats. The model must be masked or a Diffusion-LM. A masked model reads long
+        text in strides, and a Diffusion-LM's texts must fit `model.max_length`.
+
+        Args:
+            prompts: As for `log_prob`.
+            draws: The noisy copies of each text that the network reads. More give a steadier value.
+            seed: Decides their noise.
         """
         seed = check_value("seed", seed, int, SEED)
-        return likelihood.bounded(self._model, texts, seed).log_probs
+        return likelihood.bounded(self._model, texts, prompts, draws, seed).log_probs
 
     def save(
         self, folder: str | os.PathLike[str], dtype: str = "float32", *, license: str | None = None

@@ -8,6 +8,7 @@ from ssd_jax.config.sections import SECTIONS
 from ssd_jax.families.autoregressive.family import AutoregressiveFamily
 from ssd_jax.families.base import BaseSampler, TextFamily
 from ssd_jax.families.embedding.family import EmbeddingFamily
+from ssd_jax.families.masked.family import MaskedFamily
 from ssd_jax.families.registry import FAMILIES
 from ssd_jax.families.schedules import SCHEDULE_NAMES
 from ssd_jax.families.simplex.family import SimplexFamily
@@ -30,6 +31,7 @@ __all__ = [
     "EmbeddingFamily",
     "Example",
     "LossInputs",
+    "MaskedFamily",
     "Particles",
     "Projection",
     "Retry",
@@ -74,7 +76,8 @@ def register_loss(name: str) -> Callable[[_Definition], _Definition]:
 
 def register_family(name: str) -> Callable[[_Definition], _Definition]:
     """Decorates a subclass of `TextFamily` or of a built-in family, for `model.family`."""
-    return _registering("family", name, FAMILIES, _name_family)
+    # Users have stored models of their own under the name "masked", which must still open.
+    return _registering("family", name, FAMILIES.keys() - {MaskedFamily.name}, _name_family)
 
 
 def _name_family(name: str, family: Any) -> None:

@@ -7,6 +7,7 @@ Later releases keep the parts that docs/extending.md uses. The rest of this modu
 """
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol, Self
 
 import jax
@@ -59,7 +60,7 @@ class Objective(Protocol):
 
 # Sampling
 
-NO_TOKEN = -1  # fills out a draft
+NO_TOKEN = -1  # fills out a draft or a block, or stands for a mask
 NOT_FINITE = -2  # stands in for a token whose prediction was NaN or infinite
 ContextCache = Any  # what a sampler's `prefill` returns, such as attention's keys and values
 
@@ -123,6 +124,9 @@ class Sampler(Protocol):
     def prefill_predicts(self) -> bool:
         """Whether `prefill` takes a block's first step too, and so is no call of its own."""
 
+    def window_start(self, length: int, longest: int) -> int:
+        """How many tokens a context of that length loses, so as to have at most `longest`."""
+
     def prefill(self, context: Context, earlier: ContextCache = None) -> ContextCache:
         """Encodes a context. `earlier` is the result for the same context less its last block."""
 
@@ -136,7 +140,10 @@ class Sampler(Protocol):
         """Returns the state at the next noise level, given the guided prediction."""
 
     def tokens(self, state: Any) -> Int[Array, "batch block"]:
-        """Returns the block's tokens as they stand, with `NOT_FINITE` where arithmetic failed."""
+        """Returns the block's tokens as they stand, with `NOT_FINITE` where arithmetic failed.
+
+        A block that is shorter than `block_size` ends in `NO_TOKEN`s.
+        """
 
     def settled(self, state: Any) -> Bool[Array, "batch block"] | None:
         """The positions that no later step will change, or None if the sampler can't say."""
@@ -284,7 +291,7 @@ class Process(Protocol):
 
     @property
     def noise_scale(self) -> float:
-        """The deviation of pure noise: K for SSD-LM, and 1 for Diffusion-LM."""
+        """The deviation of pure noise: K for SSD-LM, 1 for Diffusion-LM, and 0 with masks."""
 
     def times(self, steps: int) -> Float[np.ndarray, " steps"]:
         """The falling times at which `generate` calls the network."""
@@ -322,5 +329,20 @@ class NextTokenModel(Protocol):
 
 
 class LikelihoodBound(Protocol):
-    def __call__(self, example: Example, key: PRNGKeyArray) -> Float[Array, ""]:
-        """A random estimate of a lower bound on a row's log-probability. It is a pytree."""
+    def __call__(
+        self, example: Example, mark: Float[Array, ""], key: PRNGKeyArray
+    ) -> Float[Array, ""]:
+        """One draw of a lower bound on a row's log-probability. It is a pytree.
+
+        `mark` decides the noise level. It is uniform on [0, 1), and stratified over the draws.
+        """
+
+
+class MaskReader(Protocol):
+    @property
+    def word_table(self) -> Float[np.ndarray, "vocab width"]: ...
+
+    def __call__(
+        self, rows: Sequence[Sequence[int]], places: Sequence[Sequence[int]]
+    ) -> list[Float[np.ndarray, "_places vocab"]]:
+        """Each row's log-probabilities at its `places`, given both sides. `NO_TOKEN` is a mask."""

@@ -46,6 +46,7 @@ SEPARATE = {"diffusion": {"joint_projection": False}}
 NO_HEAD = {"diffusion": {"next_token_weight": 0.0, "joint_projection": False}}
 PLAIN = {"diffusion": NO_HEAD["diffusion"] | {"self_conditioning": False}}
 AUTOREGRESSIVE = {"model": {"family": "autoregressive"}}
+MASKED = {"model": {"family": "masked"}, "masked": {"block_size": 4}}
 DIFFUSION_LM = {"model": {"family": "diffusion-lm", "max_length": 12}, "embedding": {"size": 4}}
 PAPER_EMBEDDING = {"embedding": ssd_jax.load_config("diffusion_lm_e2e_paper").embedding.to_dict()}
 PUBLISHED = {

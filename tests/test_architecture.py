@@ -11,7 +11,7 @@ SOURCES = {
     for path in sorted(PACKAGE.rglob("*.py"))
 }
 LAYERS = [  # from the top down; those on one line don't import each other
-    "train sample evaluate sweep convert prepare selftest",
+    "train sample evaluate sweep compare convert prepare selftest",
     "cli",
     "__init__",
     "api extend diffusion",
@@ -27,7 +27,7 @@ LAYERS = [  # from the top down; those on one line don't import each other
 ]
 DEPTH = {name: depth for depth, names in enumerate(LAYERS) for name in names.split()}
 HOMES = {"orbax": "storage", "torch": "storage", "tensorflow_datasets": "data"}
-FAMILIES = {"ssd-lm", "diffusion-lm", "latent-classifier", "autoregressive"}
+FAMILIES = {"ssd-lm", "diffusion-lm", "latent-classifier", "autoregressive", "masked"}
 OF_NAMED_TUPLES = {"_replace", "_asdict", "_fields"}
 
 
@@ -89,7 +89,7 @@ def family_branches(module, tree):
                 yield ast.unparse(node)
     if module not in ("__init__", "api", "diffusion"):  # which offer users the families' names
         folders = tuple(
-            f"ssd_jax.families.{x}." for x in ("simplex", "embedding", "autoregressive")
+            f"ssd_jax.families.{x}." for x in ("simplex", "embedding", "autoregressive", "masked")
         )
         yield from (name for name in imports(tree) if name.startswith(folders))
 

@@ -49,6 +49,7 @@ def their_logits_and_greedy_tokens(name, tokens, count):
         ("llama", {"rope_parameters": LINEAR, "attention_bias": True, "mlp_bias": True}),
         ("mistral", {"sliding_window": 64}),
         ("qwen2", {"tie_word_embeddings": True}),
+        ("qwen3", {"head_dim": 12}),
         ("gpt2", {"tie_word_embeddings": False}),
     ],
 )

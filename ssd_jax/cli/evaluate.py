@@ -4,35 +4,29 @@ A file is the output of `python -m ssd_jax.sample`, a generation file of the SSD
 with a `text` column, or plain text with one sample on each line.
 
 With --model and --data in place of --samples, it reports each model's perplexity on a corpus.
-An SSD-LM is scored by its next-token head, and a Diffusion-LM by its variational bound.
+An SSD-LM is scored by its next-token head, and a masked model or a Diffusion-LM by a bound.
 """
 
 import argparse
-import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import ssd_jax
 from ssd_jax.cli import common, file_flags, scoring_flags
 from ssd_jax.cli.output import WholeOutput, check_not_an_input
-from ssd_jax.config.sections import DEFAULT_PARSER
+from ssd_jax.config.sections import DEFAULT_DRAWS, DEFAULT_PARSER
 from ssd_jax.data.folders import find_files
 from ssd_jax.data.sources import Corpus
 from ssd_jax.evaluation import report
 from ssd_jax.evaluation.entries import MAX_ENTRIES, SAMPLE_COLUMNS, Entry, is_plain, read_entries
-from ssd_jax.evaluation.reference_files import (
-    read_aligned,
-    read_by_prompt,
-    with_aligned,
-    with_references,
-)
 from ssd_jax.utils.errors import located
 
 _OF_OWN_PERPLEXITY = (
     "model",
     "data",
+    "draws",
     "column",
     "prompt_column",
     "output",
@@ -60,6 +54,7 @@ def _parser() -> common.Parser:
     )
     add("--sample_column", help="the samples' column, if --column is needed for another file")
     add("--data", help="for --model: a file, folder or glob, read as for training")
+    add("--draws", type=int, help=f"of a bound, for each text (default: {DEFAULT_DRAWS})")
     add("--output", type=Path, help="also write the scores to this file, as JSON")
     add("--overwrite", action="store_true", help="replace --output if it exists")
     scoring_flags.add_to(parser)
@@ -68,17 +63,7 @@ def _parser() -> common.Parser:
         default=DEFAULT_PARSER,
         help=f"the spaCy pipeline for pos, tree and span targets (default: {DEFAULT_PARSER})",
     )
-    add = parser.add_argument_group("several references for each prompt").add_argument
-    add(
-        "--references",
-        nargs="+",
-        action="extend",
-        metavar="PATH",
-        help="text files with a line for each sample, or files of pairs with a response, "
-        "or a list of them, in --column",
-    )
-    add("--prompt_column", help="the prompts' column in --references (default: prompt) or --data")
-    add("--lowercase", action="store_true", help="ignore letter case in BLEU and chrF")
+    scoring_flags.add_references(parser)
     group = parser.add_argument_group("attribute accuracy")
     group.add_argument("--classifier", help="Hub id or folder of a classifier other than the guide")
     wanted = group.add_mutually_exclusive_group()
@@ -119,6 +104,8 @@ def _check_flags(parser: common.Parser, args: argparse.Namespace) -> None:
         )
     if not (args.samples or (args.model and args.data)):
         raise ssd_jax.InputError("Give --samples, or both --model and --data. See --help.")
+    if args.draws is not None and not args.model:
+        raise ssd_jax.InputError("--draws goes with --model.")
     if args.prompt_column and not (args.references or args.model):
         raise ssd_jax.InputError("--prompt_column goes with --references or --model.")
     if args.gold_column and args.references:
@@ -144,30 +131,12 @@ def _score_corpus(args: argparse.Namespace) -> dict[str, Any]:
                 raise ssd_jax.InputError(
                     "a model of pairs needs --prompt_column, and no other takes it"
                 )
-    prompts = None
+    if args.draws is not None and not any(x.family.likelihood_bound(x) for x in models.values()):
+        raise ssd_jax.InputError("--draws is for a bound, and these models are scored exactly.")
+    prompts, draws = None, DEFAULT_DRAWS if args.draws is None else args.draws
     if args.prompt_column:
         prompts, texts = map(list, zip(*texts, strict=True))
-    return {name: perplexity_column(model, texts, prompts) for name, model in models.items()}
-
-
-def _references(args: argparse.Namespace) -> tuple[Callable[[list[Entry]], list[Entry]], bool]:
-    """Returns the function that gives samples their --references, and whether it goes by line."""
-    if not args.references:
-        return lambda entries: entries, False
-    paths = list(dict.fromkeys(path for each in args.references for path in find_files(each)))
-    for path in paths if len(paths) > 1 else ():  # a folder or a glob may take in the samples too
-        if any(each.exists() and each.samefile(path) for each in args.samples):
-            raise ssd_jax.InputError(f"{path} is among both the --samples and the --references.")
-    reading = file_flags.reading(args).with_column(args.prompt_column or "")
-    if not any(plain := [is_plain(path, reading) for path in paths]):
-        by_prompt = read_by_prompt(paths, args.column, args.prompt_column or "prompt", reading)
-        return functools.partial(with_references, references=by_prompt), False
-    if not all(plain) or args.prompt_column:
-        raise ssd_jax.InputError(
-            f"{paths[plain.index(True)]} is plain text, which is matched to the samples by line. "
-            "So it can't go with --prompt_column, or with references in a table or JSON."
-        )
-    return functools.partial(with_aligned, references=read_aligned(paths, reading)), True
+    return {name: perplexity_column(model, texts, prompts, draws) for name, model in models.items()}
 
 
 def _sample_columns(args: argparse.Namespace, is_aligned: bool) -> Sequence[str]:
@@ -183,7 +152,7 @@ def _sample_columns(args: argparse.Namespace, is_aligned: bool) -> Sequence[str]
 
 
 def _read_samples(args: argparse.Namespace) -> dict[str, list[Entry]]:
-    add_references, is_aligned = _references(args)
+    add_references, is_aligned = scoring_flags.references(args, args.samples)
     columns, reading, files = _sample_columns(args, is_aligned), file_flags.reading(args), {}
     for path in args.samples:
         entries = read_entries(

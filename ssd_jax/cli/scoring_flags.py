@@ -1,17 +1,25 @@
 """The flags that say how to score, which `evaluate` and `sweep` share."""
 
 import argparse
+import functools
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import ssd_jax
 from ssd_jax.cli import file_flags
 from ssd_jax.config.sections import DEFAULT_JUDGE
+from ssd_jax.data.folders import find_files
 from ssd_jax.data.sources import read_documents
 from ssd_jax.data.words import is_letter
-from ssd_jax.evaluation.entries import Entry, read_entries
+from ssd_jax.evaluation.entries import Entry, is_plain, read_entries
+from ssd_jax.evaluation.reference_files import (
+    read_aligned,
+    read_by_prompt,
+    with_aligned,
+    with_references,
+)
 
 log = logging.getLogger(__name__)
 
@@ -33,6 +41,42 @@ def add_to(parser: argparse.ArgumentParser) -> None:
         help="the text's column in the other files, or else in the samples (default: text)",
     )
     file_flags.add_to(parser)
+
+
+def add_references(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("several references for each prompt").add_argument
+    add(
+        "--references",
+        nargs="+",
+        action="extend",
+        metavar="PATH",
+        help="text files with a line for each sample, or files of pairs with a response, "
+        "or a list of them, in --column",
+    )
+    add("--prompt_column", help="the prompts' column in a file of pairs (default: prompt)")
+    add("--lowercase", action="store_true", help="ignore letter case in BLEU and chrF")
+
+
+def references(
+    args: argparse.Namespace, samples: Sequence[Path] = ()
+) -> tuple[Callable[[list[Entry]], list[Entry]], bool]:
+    """Returns the function that gives samples their --references, and whether it goes by line."""
+    if not args.references:
+        return lambda entries: entries, False
+    paths = list(dict.fromkeys(path for each in args.references for path in find_files(each)))
+    for path in paths if len(paths) > 1 else ():  # a folder or a glob may take in the samples too
+        if any(each.exists() and each.samefile(path) for each in samples):
+            raise ssd_jax.InputError(f"{path} is among both the --samples and the --references.")
+    reading = file_flags.reading(args).with_column(args.prompt_column or "")
+    if not any(plain := [is_plain(path, reading) for path in paths]):
+        by_prompt = read_by_prompt(paths, args.column, args.prompt_column or "prompt", reading)
+        return functools.partial(with_references, references=by_prompt), False
+    if not all(plain) or args.prompt_column:
+        raise ssd_jax.InputError(
+            f"{paths[plain.index(True)]} is plain text, which is matched to the samples by line. "
+            "So it can't go with --prompt_column, or with references in a table or JSON."
+        )
+    return functools.partial(with_aligned, references=read_aligned(paths, reading)), True
 
 
 def evaluator(

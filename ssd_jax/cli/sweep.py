@@ -22,6 +22,7 @@ from ssd_jax.data.target_files import from_arguments
 from ssd_jax.data.targets import Target, check_controls
 from ssd_jax.data.text_files import Record
 from ssd_jax.evaluation.entries import Entry, entries_of
+from ssd_jax.utils.errors import located
 from ssd_jax.utils.files import user_path
 
 if TYPE_CHECKING:
@@ -60,17 +61,24 @@ def _parser() -> common.Parser:
     add("--outside_classifier", help="that judges whether the label was reached")
     add("--outside_label", help="its name for that label (default: --label)")
     scoring_flags.add_to(parser)
+    scoring_flags.add_references(parser)
     return parser
 
 
 def _prompts(args: argparse.Namespace, targets: list[Target] | None) -> list[Entry]:
-    file_flags.check_apply(args, [args.prompts, args.human], args.training_set)
+    file_flags.check_apply(
+        args, [args.prompts, args.human], args.training_set, *args.references or ()
+    )
     records = [Record("", {})] * len(targets or [0])
     if args.prompts:
         records = read_prompts(args.prompts, file_flags.reading(args))
     entries = entries_of(records, args.prompts or Path("The empty prompt"), args.gold_column, None)
     label = args.outside_label or args.label
     prompts = [Entry("", each.text, each.gold, label) for each in entries]
+    with located("--references"):
+        prompts = scoring_flags.references(args)[0](prompts)
+    if args.lowercase and not any(each.gold for each in prompts):
+        raise ssd_jax.InputError("--lowercase is for BLEU and chrF. Give gold, or --references.")
     scoring_flags.warn_of_glued_words(args.prompts, prompts)
     return prompts
 
@@ -82,7 +90,7 @@ def _check_inputs_are_apart(args: argparse.Namespace) -> None:
         args.prompts,
         args.human,
         *(args.targets or ()),
-        *(find_files(corpus) if corpus else ()),
+        *(path for each in (corpus, *(args.references or ())) if each for path in find_files(each)),
     ]
     for path in (user_path(name) for name in files if name):
         if os.path.exists(path) and path.resolve().is_relative_to(folder):
@@ -143,6 +151,10 @@ def main(argv: Sequence[str] | None = None) -> None:
         raise ssd_jax.InputError("--classifier needs a --label.")
     if bool(args.classifier or args.outside_classifier) != bool(args.outside_label or args.label):
         raise ssd_jax.InputError("A label and a classifier go together: give both or neither.")
+    if args.references and (args.gold_column or not args.prompts):
+        raise ssd_jax.InputError("--references needs --prompts, and takes no --gold_column.")
+    if args.prompt_column and not args.references:
+        raise ssd_jax.InputError("--prompt_column goes with --references.")
     targets = from_arguments(args.targets, check_controls(args.control)) if args.targets else None
     _check_inputs_are_apart(args)
     prompts = _prompts(args, targets)
@@ -160,7 +172,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     elif guiding:
         log.warning("With no --outside_classifier, the guide judges its own work, and flatters it.")
     points = _points(args, axes, guiding, targets)
-    evaluator = scoring_flags.evaluator(args, judging)
+    evaluator = scoring_flags.evaluator(args, judging, lowercase=args.lowercase)
     about = {
         k: str(x) if isinstance(x, Path) else x for k, x in vars(args).items() if k != "output"
     }

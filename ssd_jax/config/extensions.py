@@ -54,9 +54,9 @@ def register(kind: str, name: str, definition: Any) -> None:
 
 
 def find(kind: str, name: str, built_in: Mapping[str, Any]) -> Any:
-    """Returns the built-in or registered definition of that name."""
+    """Returns the registered or else the built-in definition of that name."""
     own = {key[1]: each.value for key, each in _registered.items() if key[0] == kind}
-    if name not in (known := {**own, **built_in}):
+    if name not in (known := {**built_in, **own}):
         listed = f"There are: {', '.join([*built_in, *own])}. " * bool(known)
         raise InputError(f"There is no {kind} {name!r}. {listed}{_how_to_import('')}")
     return known[name]

@@ -22,6 +22,7 @@ from ssd_jax.config.rules import (
 )
 
 DEFAULT_JUDGE = "openai-community/gpt2"
+DEFAULT_DRAWS, MAX_DRAWS = 128, 10**6  # of a variational bound, for each text
 DEFAULT_PARSER = "en_core_web_sm"
 MAX_NEW_TOKENS, MAX_WINDOW = 2**16, 2**15
 WHOLE_MATRICES = 2**17  # as a muon_panel: no matrix is wider
@@ -117,7 +118,9 @@ class TokenizerConfig:
 @dataclass(frozen=True)
 class ModelConfig:
     family: str = setting(
-        "ssd-lm", ANY, "ssd-lm, diffusion-lm, latent-classifier, autoregressive, or your own."
+        "ssd-lm",
+        ANY,
+        "ssd-lm, diffusion-lm, masked, latent-classifier, autoregressive, or your own.",
     )
     layers: int = setting(4, between(1, 256), "Number of Transformer layers.")
     width: int = setting(256, between(2, 2**15), "Hidden size.")
@@ -158,7 +161,7 @@ class ModelConfig:
     rope_high_frequency: float = setting(4.0, POSITIVE, "From so many turns, it doesn't apply.")
     tied_output: bool = setting(True, ANY, "Compute logits with the word embeddings.")
     output_head: str = setting(
-        "mlm", one_of("mlm", "linear"), "SSD-LM: RoBERTa's head, or a causal model's plain logits."
+        "mlm", one_of("mlm", "linear"), "A denoiser's head: RoBERTa's, or plain logits."
     )
     adapter_rank: int = setting(
         0,
@@ -170,6 +173,7 @@ class ModelConfig:
         ANY,
         "SSD-LM: the adapters also act on clean text, and so change the next-token head.",
     )
+    qk_norm: bool = setting(False, ANY, "Normalize each head's queries and keys, as Qwen3 does.")
 
     @property
     def freezes_head(self) -> bool:
@@ -239,6 +243,18 @@ class EmbeddingConfig:
     )
     placement: str = setting("informative", PLACEMENT, _TRAINING_PLACEMENT)
     self_conditioning: bool = setting(True, ANY, _SELF_CONDITIONING)
+
+
+@dataclass(frozen=True)
+class MaskedConfig:
+    """Masked diffusion."""
+
+    block_size: int = setting(
+        8, NOT_NEGATIVE, "The tokens in a block, as in BD3-LM. 0 is the whole row, as in MDLM."
+    )
+    fills_only: bool = setting(
+        False, ANY, "`load` sets it for a masked LM such as BERT, which can't write from nothing."
+    )
 
 
 @dataclass(frozen=True)
@@ -390,8 +406,13 @@ class SampleConfig:
     tolerance: float = setting(
         1.0,
         NOT_NEGATIVE,
-        "Joint projection: a step settles tokens until their expected error passes tolerance / "
-        "√steps, in nats. A lower value takes more network calls.",
+        "A step settles tokens until their expected error (joint projection) or their entropy "
+        "(unmasking=confidence) passes tolerance / √steps, in nats. Lower takes more calls.",
+    )
+    unmasking: str = setting(
+        "ancestral",
+        one_of("ancestral", "confidence"),
+        "Masked: reveal the masks in a random order, or the most certain ones first.",
     )
 
 
@@ -409,6 +430,7 @@ class Config:
     embedding: EmbeddingConfig = EmbeddingConfig()
     classifier: ClassifierConfig = ClassifierConfig()
     custom: dict[str, Any] = dataclasses.field(default_factory=dict, hash=False)
+    masked: MaskedConfig = MaskedConfig()
 
 
 SECTIONS = tuple(each.name for each in dataclasses.fields(Config) if each.name != "custom")

@@ -39,7 +39,7 @@ def figure(
     columns: Mapping[str, Column],
     across: Sequence[str],
     along: Sequence[str],
-    up: Sequence[str] = ("perplexity", "distinct_trigrams"),
+    up: Sequence[str] = ("perplexity", "entropy", "distinct_trigrams"),
 ) -> None:
     """Plots each score in `up` against each in `across`, and saves it at `path`.
 

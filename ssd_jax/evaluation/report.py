@@ -26,8 +26,10 @@ SCORES = {
     "mean_perplexity": ("Perplexity, mean of samples", 1),
     "own_perplexity": ("Perplexity, next-token", 2),
     "own_perplexity_bound": ("Perplexity, variational upper bound", 2),
+    "own_perplexity_error": ("Perplexity, standard error from the draws", 2),
     "bits_per_byte": ("Bits a byte, next-token", 3),
     "bits_per_byte_bound": ("Bits a byte, variational upper bound", 3),
+    "bits_per_byte_error": ("Bits a byte, standard error from the draws", 3),
     "log_perplexity_distance": ("Log distance from human", 2),
     "mauve": ("MAUVE", 1),
     "dist_1": ("Dist-1, %", 1),
@@ -50,9 +52,12 @@ SCORES = {
 _MOST_COLUMNS = 8
 _WHAT_RAN = {"scored_by": "Scored by", "decoder": "Decoder", "attempts": "Attempts, at most"}
 _COUNTS = {
+    "weights": "Weights",
+    "training_steps": "Training steps",
     "samples": "Samples",
     "texts": "Texts",
     "tokens": "Tokens",
+    "draws": "Draws for each text",
     "too_long": "Left out, as longer than the window",
     "empty": "Empty",
     "with_markers": "Had markers removed",

@@ -208,7 +208,7 @@ def _read_samples(
             prompt._replace(
                 text=row["text"],
                 network_calls=row["network_calls"],
-                is_response=row.get("is_response", False),
+                is_response=prompt.is_response or row.get("is_response", False),
                 attempt=attempt_of(row, str(path)),
             )
             for prompt, row in zip(asked, rows, strict=True)

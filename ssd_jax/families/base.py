@@ -49,6 +49,10 @@ class BaseSampler(struct.PyTreeNode):
     def prefill_predicts(self) -> bool:
         return False
 
+    def window_start(self, length: int, longest: int) -> int:
+        """As in SSD-LM, the context keeps all that fits."""
+        return max(length - longest, 0)
+
     def prefill(self, context: Context, earlier: ContextCache = None) -> ContextCache:
         return None
 
@@ -105,6 +109,7 @@ class TextFamily(BaseFamily):
     """
 
     continues_text = True
+    writes_short_blocks: ClassVar[bool] = False  # and so needs room for only one more token
     sample_settings: ClassVar[tuple[str, ...]] = (
         *("max_new_tokens", "stop_at_end", "cfg_scale"),
         *("projection", "top_p", "min_p", "temperature"),
@@ -125,7 +130,8 @@ class TextFamily(BaseFamily):
         return request
 
     def codec(self, model: Model, request: Request, blocks: Blocks) -> Codec:
-        return (ResponseCodec if model.responds else TextCodec)(model, request, blocks)
+        room = 1 if self.writes_short_blocks else blocks.block_size
+        return (ResponseCodec if model.responds else TextCodec)(model, request, blocks, room)
 
     def guidance(
         self, model: Model, request: Request, blocks: Blocks

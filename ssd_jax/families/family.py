@@ -18,6 +18,7 @@ from ssd_jax.protocols import (
     Drafts,
     Guidance,
     LikelihoodBound,
+    MaskReader,
     NextTokenModel,
     Objective,
     Process,
@@ -69,7 +70,8 @@ class Request:
     seed: int
     batch_size: int
     trajectory: bool
-    warns_of_prompts: bool = True  # false if they are the editor's, and not the user's
+    warns_of_prompts: bool = True
+    is_edit: bool = False  # then the prompts are texts to change
 
     @property
     def is_joint(self) -> bool:
@@ -145,6 +147,14 @@ class Family:
     def drafts(self, model: Model) -> Drafts:
         """What guesses ahead for next-token decoding, in a family that has the setting `verify`."""
         raise NotImplementedError
+
+    def mask_reader(self, model: Model) -> MaskReader | None:
+        """What fills the gaps of templates and edits, if the family can do that by masks."""
+        return None
+
+    def fills_only(self, model: Model) -> bool:
+        """Whether the model needs the text on both sides of whatever it writes."""
+        return False
 
     def codec(self, model: Model, request: Request, blocks: Blocks) -> Codec:
         raise NotImplementedError

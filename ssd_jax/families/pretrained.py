@@ -14,6 +14,7 @@ from ssd_jax.storage.architectures import Task, is_causal
 from ssd_jax.storage.card import as_base_model, public_name
 from ssd_jax.storage.export import describe_export
 from ssd_jax.storage.locate import find_model, locate
+from ssd_jax.storage.masked import DIFFUSION_TYPES, describe_diffusion
 from ssd_jax.storage.pretrained import read_model_config, read_pretrained, read_tokenizer
 from ssd_jax.storage.source import Source
 from ssd_jax.storage.stored import StoredModel
@@ -25,6 +26,7 @@ _SHAPE = (
     *("layers", "width", "heads", "mlp_width"),
     *("norm", "norm_epsilon", "positions", "activation"),
     *("norm_kind", "gated_mlp", "biases", "kv_heads", "head_width", "tied_output", "output_head"),
+    "qk_norm",
     *(f"rope_{name}" for name in Rope._fields),
 )
 _POSITIONS = "transformer.position_table"
@@ -48,6 +50,8 @@ def outline(config: Config, tasks: Sequence[Task]) -> tuple[Config, Tokenizer | 
         theirs, tokenizer = found.config, found.tokenizer
     elif "model_type" not in found.config():
         theirs, tokenizer = describe_export(found)[0][:2]
+    elif found.config()["model_type"] in DIFFUSION_TYPES:
+        theirs, tokenizer = describe_diffusion(found)
     else:
         task = _task_of(found, tasks, config)
         theirs = Config(model=read_model_config(found, task))

@@ -16,6 +16,7 @@ from ssd_jax.families.embedding.control.family import ClassifierFamily
 from ssd_jax.families.embedding.family import EmbeddingFamily
 from ssd_jax.families.family import Family, Model
 from ssd_jax.families.losses import custom_loss
+from ssd_jax.families.masked.family import MaskedFamily
 from ssd_jax.families.simplex.family import SimplexFamily
 from ssd_jax.nn.weights import with_stored_weights
 from ssd_jax.storage.export import Export
@@ -25,7 +26,13 @@ from ssd_jax.utils.errors import InputError
 
 log = logging.getLogger(__name__)
 
-_BUILT_IN: Any = SimplexFamily, EmbeddingFamily, ClassifierFamily, AutoregressiveFamily
+_BUILT_IN: Any = (
+    SimplexFamily,
+    EmbeddingFamily,
+    MaskedFamily,
+    ClassifierFamily,
+    AutoregressiveFamily,
+)
 FAMILIES = {each.name: each for each in _BUILT_IN}
 _FAMILY_SECTIONS = {section for each in _BUILT_IN for section in each.sections}
 # As in every config that was stored without these fields.
@@ -38,7 +45,7 @@ def family_of(config: Config) -> Family:
 
 
 def is_built_in(config: Config) -> bool:
-    return config.model.family in FAMILIES
+    return type(family_of(config)) in _BUILT_IN
 
 
 def names_extensions(config: Config) -> bool:
@@ -126,6 +133,12 @@ def _loaded(stored: StoredModel, source: str, dtype: str | None = None) -> Model
     """Builds a model of any family from stored weights, once its extensions are found."""
     extensions.require(stored.extensions, extensions.sampling_sections(stored.config), source)
     family = family_of(stored.config)
+    is_ours = not any(record["kind"] == "family" for record in stored.extensions)
+    if is_ours and family.name in FAMILIES and not is_built_in(stored.config):
+        raise InputError(
+            f"{source} is of the built-in family {family.name}, and you have registered another "
+            "under that name. Give yours a new name, or open this model in another process."
+        )
     config = _with_custom_settings(stored.config, family)
     config = updated(config, {} if dtype is None else {"model": {"dtype": dtype}})
     template = network_template(config, stored.tokenizer.vocab_size)

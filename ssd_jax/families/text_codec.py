@@ -62,12 +62,13 @@ def warn_of_long_response() -> None:
 
 
 class TextCodec:
-    def __init__(self, model: Model, request: Request, blocks: Blocks) -> None:
+    def __init__(self, model: Model, request: Request, blocks: Blocks, room: int) -> None:
+        """`room` is the part of the window that a context must leave free."""
         tokenizer, settings = model.tokenizer, request.settings
-        check_block_size("block_size", blocks.block_size, model.config.model.max_length)
+        check_block_size("block_size", room, model.config.model.max_length)
         self._tokenizer, self._prompts = tokenizer, request.prompts
         self._contexts = [encode_prompt(model, text) for text in request.prompts]
-        self.longest_context = model.config.model.max_length - blocks.block_size
+        self.longest_context = model.config.model.max_length - room
         self._cuts = [blocks.window_start(len(x), self.longest_context) for x in self._contexts]
         self.window_token, template = tokenizer.window_token, request.constraints.template
         self._literals = None if template is None else literals_of(template, tokenizer)
@@ -124,8 +125,8 @@ class TextCodec:
 class ResponseCodec(TextCodec):
     """For a model of pairs. As in training, a prompt that doesn't fit keeps half of the window."""
 
-    def __init__(self, model: Model, request: Request, blocks: Blocks) -> None:
-        super().__init__(model, request, blocks)
+    def __init__(self, model: Model, request: Request, blocks: Blocks, room: int) -> None:
+        super().__init__(model, request, blocks, room)
         self._window = model.config.model.max_length
         self._warn_of_length = functools.cache(warn_of_long_response)
         kept = min(max(self._window // 2, 2), self.longest_context)

@@ -46,7 +46,7 @@ def encode_after_prompts(
         yield rows[1], max(len(os.path.commonprefix(rows)), 1)  # type: ignore[type-var]
 
 
-def _strided_windows(row: int, first: int, length: int, window: int) -> Iterator[Window]:
+def strided_windows(row: int, first: int, length: int, window: int) -> Iterator[Window]:
     """Scores a row from index `first` on, with the contexts that next-token sampling has."""
     while first < length:
         start = context_start(first, window)
@@ -76,7 +76,7 @@ def score_rows(
     windows = [
         each
         for index, row in enumerate(rows)
-        for each in _strided_windows(index, firsts[index], len(row), longest)
+        for each in strided_windows(index, firsts[index], len(row), longest)
     ]
     pieces = [rows[each.row][each.start : each.stop] for each in windows]
     for indices, tokens, _ in padded_batches(pieces, longest):

@@ -10,7 +10,7 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 from ssd_jax.config.sections import ModelConfig
 from ssd_jax.nn.adapters import Adaptable, Adapted
 from ssd_jax.nn.fused import can_fuse, fused_attention
-from ssd_jax.nn.layers import dropout, linear
+from ssd_jax.nn.layers import dropout, layer_norm, linear
 from ssd_jax.nn.rope import Rope, apply_rope
 from ssd_jax.utils import backend
 
@@ -48,6 +48,8 @@ class Attention(Adaptable):
         self.key = linear(config, config.width, shared, rngs, has_bias)
         self.value = linear(config, config.width, shared, rngs, has_bias)
         self.output = linear(config, inner, config.width, rngs, config.biases == "all")
+        if config.qk_norm:
+            self.query_norm, self.key_norm = (layer_norm(config, rngs, size) for _ in range(2))
         self.add_adapters(config, rngs)
 
     def __call__(
@@ -69,6 +71,8 @@ class Attention(Adaptable):
 
         queries = heads("query", x[wanted], of_wanted)
         keys, values = heads("key", x, adapted), heads("value", x, adapted)
+        if config.qk_norm:
+            queries, keys = self.query_norm(queries), self.key_norm(keys)
         if config.positions == "rotary":
             queries = apply_rope(queries, positions[wanted], config.max_length, Rope.of(config))
             keys = apply_rope(keys, positions, config.max_length, Rope.of(config))

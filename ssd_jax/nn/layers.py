@@ -27,9 +27,9 @@ def linear(
     )
 
 
-def layer_norm(config: ModelConfig, rngs: nnx.Rngs) -> nnx.LayerNorm | nnx.RMSNorm:
+def layer_norm(config: ModelConfig, rngs: nnx.Rngs, size: int = 0) -> nnx.LayerNorm | nnx.RMSNorm:
     kind = nnx.RMSNorm if config.norm_kind == "rms" else nnx.LayerNorm
-    return kind(config.width, epsilon=config.norm_epsilon, dtype=config.dtype, rngs=rngs)
+    return kind(size or config.width, epsilon=config.norm_epsilon, dtype=config.dtype, rngs=rngs)
 
 
 def table(config: ModelConfig, rows: int, rngs: nnx.Rngs) -> nnx.Param:

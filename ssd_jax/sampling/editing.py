@@ -7,26 +7,22 @@ several lengths, under the guides' gradient, and keeps the result that gains mos
 import dataclasses
 import difflib
 import math
-import os
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import regex
-from jaxtyping import Array, Float
 
 from ssd_jax.config.rules import between, check_value, refuse_conflicts
 from ssd_jax.data.words import SPELLED_WORD, is_word
 from ssd_jax.families.family import Model
-from ssd_jax.families.token_losses import losses_after
-from ssd_jax.guidance.gradient import BoundGuide, LogitGuidance, first_states
-from ssd_jax.guidance.guide import Draft, Guide, spec_of
 from ssd_jax.guidance.lexical.layout import NEW_WORD, Layout, first_opening
-from ssd_jax.guidance.rules import DefaultRule
 from ssd_jax.guidance.whole_text import WholeTextScore
 from ssd_jax.protocols import Sample
-from ssd_jax.sampling.gaps import Gap, fill, text_after, tokens_after
+from ssd_jax.sampling.gaps import Gap, text_after, tokens_after
+from ssd_jax.sampling.leanings import Leanings
 from ssd_jax.sampling.plan import Plan, plan_of
+from ssd_jax.sampling.proposals import Shared, proposer_for
 from ssd_jax.sampling.request import SearchRequest, check_request
 from ssd_jax.utils.errors import InputError
 
@@ -38,11 +34,8 @@ _WORD = regex.compile(rf"\s*+(?:{SPELLED_WORD})")
 _PAIRED_MARK = regex.compile(r'["“”«»\p{Ps}\p{Pe}]')  # a span might take only one of the two
 _LONGEST_SENTENCE = 40  # in words and marks; a longer one is edited in parts
 _PLACES, _REACH = 2, 2  # a span has one of the worst words, and up to so many others
-_LENGTHS = (0, *[1, 2] * 4, *[3, 4] * 3, 5)  # of a span's candidates, in tokens
-_FINALISTS = 40  # the candidates of least cost, which the guides then read
+_FINALISTS = 8  # the candidates whose fluency is read in full
 _COST_OF_A_WORD = 0.5  # in log odds, for changing it
-_USUAL_LOSS = 2.5  # in nats: a token does no harm up to this
-_WIDENING = 8  # divides the model's cuts, since the word that a guide wants is often a rare one
 
 
 class EditPlan(NamedTuple):
@@ -84,20 +77,20 @@ def plan_edit(
     # Rows of different lengths gain nothing from drafts.
     plain = {"verify": False, "next_token": True} if request.settings.verify else {}
     named = {**request.named, **plain}
-    request = dataclasses.replace(request, named=named, warns_of_prompts=False)
+    request = dataclasses.replace(request, named=named, warns_of_prompts=False, is_edit=True)
     return EditPlan(plan_of(model, request, search), amount)
 
 
 def edits_of(edit: EditPlan, skip: int = 0) -> Iterator[Sample]:
     """Yields `num_samples` edits of each of the plan's prompts, past `skip`."""
     model, request = edit.plan.model, edit.plan.request
-    layout = Layout.of(model.tokenizer)
+    shared = Shared(edit.plan, Layout.of(model.tokenizer), Leanings(model, request.guides))
     for number in range(skip, len(request.prompts) * request.num_samples):
         index, sample = divmod(number, request.num_samples)
-        editor = _Editor(edit.plan, layout, index, sample)
+        editor = _Editor(shared, index, sample)
         text = editor.edit(request.prompts[index], edit.amount)
         tokens = model.tokenizer.encode(text)
-        yield Sample("", text, tokens, True, 0, editor.calls, info=editor.info(text))
+        yield Sample("", text, tokens, True, 0, editor.proposer.calls, info=editor.info(text))
 
 
 def changed_words(before: Words, after: Words) -> int:
@@ -150,20 +143,13 @@ def _spans(words: Words, worst: Sequence[int]) -> list[tuple[int, int]]:
     return sorted(spans | {(end, end)})
 
 
-def _linear_score(draft: Draft) -> Float[Array, ""]:
-    return (draft.probs @ draft.target).sum()
-
-
 class _Editor:
-    def __init__(self, plan: Plan, layout: Layout, index: int, sample: int) -> None:
-        self._plan, self._layout, self._tokenizer, self.calls = (
-            plan,
-            layout,
-            plan.model.tokenizer,
-            0,
-        )
+    def __init__(self, shared: Shared, index: int, sample: int) -> None:
+        self._plan = plan = shared.plan
+        self._tokenizer = plan.model.tokenizer
         self._score = WholeTextScore(plan.request.guides, self._tokenizer, index)
-        self._rng = np.random.default_rng([plan.request.seed, index, sample])
+        rng = np.random.default_rng([plan.request.seed, index, sample])
+        self.proposer = proposer_for(shared, self._score, rng)
 
     def info(self, text: str) -> dict[str, Any]:
         scores = {name: float(x([text])[0]) for name, x in self._plan.scorer.encoders.items()}
@@ -193,82 +179,56 @@ class _Editor:
         spent = changed_words(original, words)
         if spent >= allowed or not any(map(is_word, words)) or self._is_met(_joined(words)):
             return None
-        changes = {x: changed_words(original, x) for x in self._candidates(words)}
+        losses = self._candidates(words)
+        changes = {x: changed_words(original, x) for x in losses}
         candidates = [x for x, changed in changes.items() if x and spent < changed <= allowed]
         if not candidates:
             return None
-        costs = self._harms(words, candidates)
-        costs += [_COST_OF_A_WORD * (changes[x] - spent) for x in candidates]
-        most = _FINALISTS if self._plan.model.has_next_token_probabilities else None
-        finalists = np.argsort(costs, kind="stable")[:most]
-        now, *scores = self._score(
-            [_joined(x) for x in (words, *map(candidates.__getitem__, finalists))]
-        )
-        gains = np.subtract(scores, now)
-        if (
-            not self._score.has_goal
-        ):  # such a score has no scale, and its best gain is always worth making
+        old, *rows = self._rows([words, *candidates])
+        for_words = _COST_OF_A_WORD * np.array([changes[x] - spent for x in candidates])
+        for_words -= np.subtract(self._leanings(candidates), self.proposer.leaning(old))
+        costs = for_words + self.proposer.rough_harms(old, rows, [losses[x] for x in candidates])
+        read = np.argsort(costs, kind="stable")[: self.proposer.most_read]
+        now, *scores = self._score([_joined(words), *(_joined(candidates[n]) for n in read)])
+        gains = np.zeros(len(candidates))
+        gains[read] = np.subtract(scores, now)
+        if not self._score.has_goal:  # its score has no scale, so its best gain is worth making
             gains *= 2 * costs.max() / max(gains.max(), 1e-30)
-        merits = np.where(gains > 0, gains - costs[finalists], -np.inf)
-        return candidates[finalists[merits.argmax()]] if merits.max() > 0 else None
+        finalists = [n for n in np.argsort(costs - gains, kind="stable") if gains[n] > 0]
+        if not (finalists := finalists[:_FINALISTS]):
+            return None
+        harms = self.proposer.harms(old, [rows[n] for n in finalists])
+        merits = gains[finalists] - for_words[finalists] - harms
+        is_worth_it = merits.max() > 0 or not self._score.has_goal
+        return candidates[finalists[merits.argmax()]] if is_worth_it else None
 
-    def _candidates(self, words: Words) -> Iterator[Words]:
-        """Denoises the spans round the words without which the sentence would score best."""
+    def _candidates(self, words: Words) -> dict[Words, float]:
+        """Fills the spans round the words without which the sentence would score best.
+
+        Each candidate comes with the loss of its new tokens, if the proposer knows that.
+        """
         tokenizer, places = self._tokenizer, [n for n, x in enumerate(words) if is_word(x)]
-        without = self._score([_joined(words[:n] + words[n + 1 :]) for n in places])
+        shorter = [words[:n] + words[n + 1 :] for n in places]
+        without = self._score(list(map(_joined, shorter))) + self._leanings(shorter)
         worst = [places[n] for n in np.argsort(-without, kind="stable")[:_PLACES]]
-        gradient, spans, gaps, targets = self._score.gradient(_joined(words)), [], [], []
-        for start, stop in _spans(words, worst):
+        spans, gaps, found = _spans(words, worst), [], {}
+        for start, stop in spans:
             before = tokenizer.opened(tokenizer.encode(_joined(words[:start])) if start else [])
             rest = "".join(words[stop:])
             after = tokens_after(tokenizer, rest) or tokenizer.encode(rest) if rest else []
-            after += [tokenizer.end_id] * self._plan.writer.decoder.block_size
             opening = NEW_WORD if start else first_opening(tokenizer)
-            gaps += [Gap(before, opening, length, after) for length in _LENGTHS]
-            spans += [(start, stop)] * len(_LENGTHS)
-            targets += [gradient[min(len(before) - 1, len(gradient) - 1)]] * len(_LENGTHS)
-        for span, tokens in zip(spans, self._denoised(gaps, np.array(targets)), strict=True):
-            new = text_after(tokenizer, tokens)
-            if "\n" not in new and "\ufffd" not in new and tokenizer.unknown_id not in tokens:
-                yield _spliced(words, *span, tuple(_WORD.findall(new)))
+            gaps.append(Gap(before, opening, stop - start, [*after, tokenizer.end_id]))
+        for fill in sorted(self.proposer.fills(_joined(words), gaps), key=lambda each: each.loss):
+            new = text_after(tokenizer, fill.tokens)
+            if "\n" not in new and "\ufffd" not in new and tokenizer.unknown_id not in fill.tokens:
+                candidate = _spliced(words, *spans[fill.gap], tuple(_WORD.findall(new)))
+                found.setdefault(candidate, fill.loss)
+        return found
 
-    def _denoised(
-        self, gaps: list[Gap], targets: Float[np.ndarray, "gaps vocab"]
-    ) -> list[list[int]]:
-        """One gradient of the guides serves all the candidates, as a guide that is linear."""
-        writer, tokenizer = self._plan.writer, self._tokenizer
-        rule = DefaultRule(plausible=DefaultRule.plausible / _WIDENING)
-        spec, block = (
-            spec_of(Guide(_linear_score, targets=targets, rule=rule)),
-            writer.decoder.block_size,
-        )
-        guidance = (
-            self._layout,
-            LogitGuidance((BoundGuide.for_logits(spec, tokenizer, writer.decoder),)),
-        )
-        states = first_states([spec], len(gaps), (block, tokenizer.vocab_size))
-        writer = writer._replace(guidance=guidance, inspect=lambda _: None)
-        texts = fill(writer, gaps, int(self._rng.integers(2**32)), states)
-        self.calls += sum(each.calls for each in texts)
-        return [each.tokens for each in texts]
+    def _leanings(self, sentences: Sequence[Words]) -> list[float]:
+        return list(map(self.proposer.leaning, self._rows(sentences)))
 
-    def _harms(self, words: Words, candidates: Sequence[Words]) -> Float[np.ndarray, " candidates"]:
-        """How much less fluent than `words` each candidate is, by the next-token head.
-
-        It is the loss of the new tokens and of those after them, above what is usual and what they
-        had. A comparison of whole likelihoods would reward the removal of any rare word.
-        """
-        model, tokenizer = self._plan.model, self._tokenizer
-        if not model.has_next_token_probabilities:
-            return np.zeros(len(candidates))
-        texts = tokenizer.encode([_joined(each) for each in (words, *candidates)])
-        old, *rows = [[*each, tokenizer.end_id] for each in texts]
-        (before, _), *found = losses_after(model, [[tokenizer.start_id]] * len(texts), [old, *rows])
-        self.calls, harms = self.calls + len(texts), []
-        for new, (losses, _) in zip(rows, found, strict=True):
-            start = len(os.path.commonprefix([old, new]))  # type: ignore[type-var]
-            kept = len(os.path.commonprefix([old[start:][::-1], new[start:][::-1]]))  # type: ignore[type-var]
-            earlier = np.append(np.zeros(len(new) - kept - start), before[len(old) - kept :])
-            harms.append((losses[start:] - earlier.clip(_USUAL_LOSS)).clip(0).sum())
-        # The worse the model knows such text, the less its own words can be trusted there.
-        return np.array(harms) * (before.mean() / _USUAL_LOSS) ** 2
+    def _rows(self, sentences: Sequence[Words]) -> list[list[int]]:
+        tokenizer = self._tokenizer
+        texts = tokenizer.encode([_joined(each) for each in sentences])
+        return [[tokenizer.start_id, *each, tokenizer.end_id] for each in texts]

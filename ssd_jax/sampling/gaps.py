@@ -20,6 +20,8 @@ from ssd_jax.sampling.batching import Batch, Writer
 
 _ROWS = 32  # of a batch of candidates
 _FOLLOWING = 24  # tokens after a gap that count; no block or fit reaches further
+# A gap's candidates, in tokens. Short gaps are the commonest, and have the fewest ways to fit.
+LENGTHS = (*range(1, 17), *range(1, 9), *range(1, 5), *range(1, 5))
 
 
 class Gap(NamedTuple):
@@ -27,6 +29,17 @@ class Gap(NamedTuple):
     opening: int  # what its first token may be, as in a `Layout`
     length: int
     after: list[int]  # with the end token, if the text ends there
+
+
+class Parts(NamedTuple):
+    """A template in tokens, after one prompt."""
+
+    first: list[int]
+    gaps: list[tuple[int, list[int]]]  # how each opens, and the tokens that follow it
+
+    @property
+    def given(self) -> list[int]:
+        return [*self.first, *(token for _, after in self.gaps for token in after)]
 
 
 @dataclasses.dataclass

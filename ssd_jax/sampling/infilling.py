@@ -10,43 +10,49 @@ from ssd_jax.data.words import needs_space
 from ssd_jax.families.family import Model, Request
 from ssd_jax.guidance.lexical.constraints import literals_of
 from ssd_jax.guidance.lexical.layout import NEW_WORD, TEXT, UNSPACED, Layout, first_opening
+from ssd_jax.guidance.rules import DefaultRule
 from ssd_jax.protocols import Continuation, Frame
 from ssd_jax.sampling.batching import Writer
-from ssd_jax.sampling.gaps import Gap, fill, misfits, text_after, tokens_after, write_layouts
+from ssd_jax.sampling.gaps import (
+    LENGTHS,
+    Gap,
+    Parts,
+    fill,
+    misfits,
+    text_after,
+    tokens_after,
+    write_layouts,
+)
+from ssd_jax.sampling.leanings import Leanings
+from ssd_jax.sampling.template_unmasking import TemplateUnmasker
 from ssd_jax.sampling.watching import Recorder
 
-# A gap's candidates, in tokens. Short gaps are the commonest, and have the fewest ways to fit.
-_LENGTHS = (*range(1, 17), *range(1, 9), *range(1, 5), *range(1, 5))
 
-
-def _can_infill(request: Request) -> bool:
-    """Other constraints need the automaton, and a guide would have to read every candidate."""
-    others = request.constraints._replace(template=None)
-    is_alone = not (others.any_given or any(guide.steers for guide in request.guides))
-    has_template = request.constraints.template is not None and request.settings.stop_at_end
-    return request.is_joint and has_template and is_alone
-
-
-class _Parts(NamedTuple):
-    """A template in tokens, after one prompt."""
-
-    first: list[int]
-    gaps: list[tuple[int, list[int]]]  # how each opens, and the tokens that follow it
-
-    @property
-    def given(self) -> list[int]:
-        return [*self.first, *(token for _, after in self.gaps for token in after)]
+def _can_infill(model: Model, request: Request) -> bool:
+    """Other constraints need the automaton, and so do guides, except on a masked model."""
+    others, guides = (
+        request.constraints._replace(template=None),
+        [x for x in request.guides if x.steers],
+    )
+    if request.constraints.template is None or others.any_given or not request.settings.stop_at_end:
+        return False
+    if model.family.mask_reader(model) is None:
+        return request.is_joint and not guides
+    of_loop = request.changed & {"steps", "unmasking", "tolerance"}
+    return not of_loop and all(x.rule == DefaultRule() and not x.has_own_steps for x in guides)
 
 
 class Infiller(NamedTuple):
     model: Model
-    parts: list[_Parts]  # for each prompt
+    request: Request
+    parts: list[Parts]  # for each prompt
     layout: Layout
+    leanings: Leanings
 
     @classmethod
     def of(cls, model: Model, request: Request) -> Self | None:
         """None if the automaton must write it, as it must a gap inside a word: "un___ed"."""
-        if not _can_infill(request):
+        if not _can_infill(model, request):
             return None
         tokenizer, parts = model.tokenizer, []
         literals = literals_of(request.constraints.template, tokenizer)
@@ -57,31 +63,52 @@ class Infiller(NamedTuple):
             if fewest > request.settings.max_new_tokens or tokenizer.unknown_id in own.given:
                 return None  # and the automaton says why
             parts.append(own)
-        return cls(model, parts, Layout.of(tokenizer))
+        return cls(
+            model,
+            request,
+            parts,
+            Layout.of(tokenizer),
+            Leanings(model, [x for x in request.guides if x.steers]),
+        )
 
     def write(self, writer: Writer, wanted: Sequence[Continuation]) -> Iterator[Continuation]:
         return (self._filled(writer, text) for text in wanted)
 
     def _filled(self, writer: Writer, text: Continuation) -> Continuation:
-        (first, gaps), context = self.parts[text.prompt], writer.codec.context(text)
-        # A watcher is shown only the chosen candidates, so all of them are recorded first.
-        watcher, recorder = writer.watcher, writer.watcher and Recorder()
-        writer = writer._replace(guidance=(self.layout,), watcher=recorder)
-        rng, blocks = np.random.default_rng([writer.seed, text.prompt, text.sample]), 0
-        text, written = text.copy(tokens=list(first), ended=True, is_finished=True), []
-        for number, (opening, after) in enumerate(gaps, start=1):
-            owed = len(after) + sum(1 + len(later) for _, later in gaps[number:])
-            room = writer.codec.max_new_tokens - 1 - len(text.tokens) - owed
-            gap, seed = Gap(context + text.tokens, opening, room, after), int(rng.integers(2**32))
-            chosen = self._best(writer, gap, number == len(gaps), seed)
-            if watcher:
+        parts, context = self.parts[text.prompt], writer.codec.context(text)
+        rng = np.random.default_rng([writer.seed, text.prompt, text.sample])
+        room = writer.codec.max_new_tokens - 1 - len(parts.given)
+        if self.model.family.mask_reader(self.model):
+            filler = TemplateUnmasker(
+                self.model, self.request, self.layout, self.leanings, text.prompt, rng
+            )
+            fills = filler.fills(context, parts, room)
+        else:
+            fills = self._denoised(writer, context + parts.first, parts, room, rng)
+
+        text, blocks = text.copy(tokens=list(parts.first), ended=True, is_finished=True), 0
+        for chosen, (_, after) in zip(fills, parts.gaps, strict=True):
+            if watcher := writer.watcher:
                 watcher.begin([text])
                 for frame in sorted(chosen.frames):
                     watcher(Frame(text.prompt, text.sample, blocks + frame.block, *frame[3:]))
             text.calls, blocks = text.calls + chosen.calls, blocks + len(chosen.frames)
             text.tokens += chosen.tokens + after
-            written.append(text_after(self.model.tokenizer, chosen.tokens).strip())
-        return text.copy(gaps=written)
+        return text.copy(gaps=[text_after(self.model.tokenizer, x.tokens).strip() for x in fills])
+
+    def _denoised(
+        self, writer: Writer, before: list[int], parts: Parts, room: int, rng: np.random.Generator
+    ) -> list[Continuation]:
+        """Fills the gaps from the left. `room` is the tokens that they may take in all."""
+        # A watcher is shown only the chosen candidates, so all of them are recorded first.
+        writer = writer._replace(guidance=(self.layout,), watcher=writer.watcher and Recorder())
+        fills = []
+        for number, (opening, after) in enumerate(parts.gaps, start=1):
+            later = len(parts.gaps) - number
+            gap = Gap(before, opening, room - later, after)
+            fills.append(chosen := self._best(writer, gap, not later, int(rng.integers(2**32))))
+            before, room = before + chosen.tokens + after, room - len(chosen.tokens)
+        return fills
 
     def _best(self, writer: Writer, gap: Gap, is_last: bool, seed: int) -> Continuation:
         """The best fill of up to the gap's length, with the calls of all the candidates."""
@@ -92,13 +119,13 @@ class Infiller(NamedTuple):
             if free.ended and is_text and len(free.tokens) <= gap.length:
                 return free
             calls = free.calls
-        gaps = [gap._replace(length=min(x, gap.length), after=gap.after + ends) for x in _LENGTHS]
+        gaps = [gap._replace(length=min(x, gap.length), after=gap.after + ends) for x in LENGTHS]
         drawn, scored = fill(writer, gaps, seed), gap._replace(after=gap.after + ends[:1])
         chosen = drawn[misfits(self.model, scored, [each.tokens for each in drawn]).argmin()]
         return chosen.copy(calls=calls + sum(each.calls + 1 for each in drawn))  # with the head's
 
 
-def _parts(tokenizer: Tokenizer, prompt: str, literals: Sequence[str]) -> _Parts | None:
+def _parts(tokenizer: Tokenizer, prompt: str, literals: Sequence[str]) -> Parts | None:
     kept = tokenizer.trimmed(prompt)
     is_spaced = bool(tokenizer.cut_space(prompt)) or needs_space(
         kept or " ", literals[0][:4] or "a"
@@ -114,4 +141,4 @@ def _parts(tokenizer: Tokenizer, prompt: str, literals: Sequence[str]) -> _Parts
     is_spelled = first is not None and text_after(tokenizer, first).strip(" ") == bare[0].strip(" ")
     if not is_spelled or None in others or any(x[-1:].isalnum() for x in texts[:-1]):
         return None
-    return _Parts(first, list(zip(openings, others, strict=True)))  # type: ignore[arg-type]
+    return Parts(first, list(zip(openings, others, strict=True)))  # type: ignore[arg-type]

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from flax import struct
 from jaxtyping import Array, ArrayLike, Bool, Int, Key, UInt32
 
-from ssd_jax.protocols import NOT_FINITE, Blocks, Context, Guidance, Step
+from ssd_jax.protocols import NO_TOKEN, NOT_FINITE, Blocks, Context, Guidance, Step
 
 
 class Limits(NamedTuple):
@@ -69,8 +69,9 @@ class Rows(struct.PyTreeNode):
         is_last |= (
             self.written[:, None] + jnp.arange(block.shape[1])[None] + 1 >= limits.max_new_tokens
         )
+        is_last &= (is_token := block != NO_TOKEN)
         stops = is_last.any(axis=1)
-        return jnp.where(stops, is_last.argmax(axis=1) + 1, block.shape[1]), stops
+        return jnp.where(stops, is_last.argmax(axis=1) + 1, is_token.sum(axis=1)), stops
 
     def append(
         self, block: Int[Array, "batch block"], is_kept: Bool[Array, " batch"], limits: Limits

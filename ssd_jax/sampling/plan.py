@@ -45,6 +45,11 @@ _DEFAULT_PARTICLES = 16
 _GUIDED_ATTEMPTS, _CONSTRAINED_ATTEMPTS = 8, 16  # an attempt with a gradient costs far more
 _SEED_STRIDE = 2_654_435_761  # so that nearby seeds share none of their templates' seeds
 _HEAD_MODES = "verify", "next_token"
+_ONLY_FILLS = (
+    "A masked LM can't write from nothing. Give it a text to edit, or a template whose gaps are "
+    "whole words. It takes no other lexical constraint, no settings of steps, and of a guide's "
+    "settings only its strength and its confidence."
+)
 
 
 class Plan(NamedTuple):
@@ -79,6 +84,8 @@ def plan_of(model: Model, request: Request, asked: SearchRequest) -> Plan:
     request = model.family.check_request(model, _with_decoder(model, request))
     scorer = _scorer(model, request, asked)
     infiller = Infiller.of(model, request)
+    if model.family.fills_only(model) and not (infiller or request.is_edit):
+        raise InputError(_ONLY_FILLS)
     stages = _stages(model, request, asked, scorer, infiller is not None)
     request = _widened(request, stages) if asked.rewards else request
     if infiller and not any(stage.resample_every for stage in stages):
@@ -255,6 +262,7 @@ def _stages(
     diffuses = "steps" in model.family.sample_settings and not _chooses_head(model, settings)
     is_noisy = diffuses and not request.is_joint  # and so random even if it is greedy
     is_greedy = not is_noisy and (settings.temperature == 0 or settings.projection == "greedy")
+    goes_on = model.family.continues_text and not model.family.fills_only(model)
 
     given = "reward" if rewards else "classifier" if scorer.encoders else None
     ranking = rank_by or given or "mbr"
@@ -288,8 +296,9 @@ def _stages(
             "resample_every is for particles. Set particles to 2 or more.": (
                 resample_every and particles == 1
             ),
-            f"A model of the family {model.family.name} writes all of a text at once, so it takes "
-            "no resample_every.": resample_every and not model.family.continues_text,
+            "This model writes all of a text at once, so it takes no resample_every.": (
+                resample_every and not goes_on
+            ),
             "Give attempts or particles, not both.": attempts > 1 and particles > 1,
             "attempts draws a steered sample again if it fails a check. That needs a classifier's "
             "guide, or a next-token head and any guide, template or required words.": (
@@ -299,7 +308,7 @@ def _stages(
             "Give a temperature above 0.": (is_greedy and max(best_of, particles, attempts) > 1),
         }
     )
-    every = (resample_every or 1) if model.family.continues_text else None
+    every = (resample_every or 1) if goes_on else None
     stages = {
         "best_of": Stage(BestOf(), ranking, size=best_of),
         "attempts": Stage(Retry(), given or "fluency", attempts=attempts),

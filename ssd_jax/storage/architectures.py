@@ -149,6 +149,8 @@ _LLAMA = _GPT2._replace(
         "attention.key": "self_attn.k_proj.",
         "attention.value": "self_attn.v_proj.",
         "attention.output": "self_attn.o_proj.",
+        "attention.query_norm": "self_attn.q_norm.",
+        "attention.key_norm": "self_attn.k_norm.",
         "attention_norm": "input_layernorm.",
         "gate": "mlp.gate_proj.",
         "expand": "mlp.up_proj.",
@@ -161,7 +163,7 @@ _LLAMA = _GPT2._replace(
     activation="hidden_act",
 )
 
-LLAMA_FAMILY = "llama", "mistral", "qwen2"
+LLAMA_FAMILY = "llama", "mistral", "qwen2", "qwen3"
 ARCHITECTURES = {
     "roberta": _ROBERTA,
     "bert": _BERT,

@@ -38,6 +38,7 @@ def llama_fields(source: object, theirs: Any) -> dict[str, Any]:
         "norm_epsilon": theirs.rms_norm_eps,
         "gated_mlp": True,
         "biases": "qkv" if theirs.model_type == "qwen2" else "all" if has_bias else "none",
+        "qk_norm": theirs.model_type == "qwen3",
         "kv_heads": theirs.num_key_value_heads,
         "head_width": getattr(theirs, "head_dim", None) or 0,
         "positions": "rotary",

@@ -5,11 +5,12 @@ import re
 from pathlib import Path
 
 from ssd_jax.config.sections import Config, DataConfig, SampleConfig
-from ssd_jax.storage.architectures import LLAMA_FAMILY, is_causal
+from ssd_jax.storage.architectures import ARCHITECTURES, is_causal
 from ssd_jax.storage.authors import is_authors_layout, read_authors
 from ssd_jax.storage.card import as_base_model, public_name
 from ssd_jax.storage.checkpoints import Checkpoint
 from ssd_jax.storage.export import is_export, read_export
+from ssd_jax.storage.masked import DIFFUSION_TYPES, read_diffusion, read_masked_lm
 from ssd_jax.storage.pretrained import read_pretrained
 from ssd_jax.storage.run import RunDirectory
 from ssd_jax.storage.source import Source
@@ -54,12 +55,14 @@ def locate(name: str | os.PathLike[str], needs_owner: bool = False) -> Checkpoin
 
 
 def find_model(name: str | os.PathLike[str], needs_owner: bool = False) -> StoredModel | Source:
-    """Reads a run, an export or the SSD-LM authors' model. Any other comes back as a `Source`."""
+    """Reads a run, an export or a paper's checkpoint. Any other comes back as a `Source`."""
     found = locate(name, needs_owner)
     if isinstance(found, Checkpoint):
         return found.model()
     if "model_type" not in found.config():
         return read_export(found)
+    if found.config()["model_type"] in DIFFUSION_TYPES:
+        return read_diffusion(found)
     return read_authors(found) if is_authors_layout(found) else found
 
 
@@ -75,18 +78,16 @@ def read_companion(home: str, inside: str) -> StoredModel | None:
 
 
 def read_model(name: str | os.PathLike[str]) -> StoredModel:
-    """Reads a run, an export, the SSD-LM authors' model or a causal one, and refuses any other."""
+    """Reads what `find_model` does, a masked LM or a causal model, and refuses any other."""
     # Only the oldest Hub models lack an owner, so any other bare word is a mistyped folder.
     found = find_model(name, needs_owner=not re.fullmatch(r"(distil)?gpt2(-\w+)?", str(name)))
     if not isinstance(found, Source):
         return found
-    if not is_causal(kind := found.config()["model_type"]):
-        raise InputError(
-            f"{name} is not a diffusion model, GPT-2 or of the Llama family "
-            f"({', '.join(LLAMA_FAMILY)}): it has the architecture {kind!r}, and no "
-            "embed_sum_layer.pt. To train one from a RoBERTa, BERT or DistilBERT masked LM, use "
-            "--config.model.init_from."
-        )
+    if (kind := found.config()["model_type"]) not in list(ARCHITECTURES):
+        known = ", ".join([*ARCHITECTURES, *DIFFUSION_TYPES])
+        raise InputError(f"{name} has the architecture {kind!r}. The supported ones are: {known}.")
+    if not is_causal(kind):
+        return as_base_model(read_masked_lm(found), public_name(str(name)))
     causal = read_pretrained(found, "causal LM")
     sample = SampleConfig(max_new_tokens=50, top_p=0.95)
     config = Config(data=DataConfig(pack=True), model=causal.config, sample=sample)

@@ -180,10 +180,6 @@ class EmbeddingFamily(BaseFamily):
         )
 
     def likelihood_bound(self, model: Model) -> LikelihoodBound:
-        if model.responds:
-            raise InputError(
-                "A Diffusion-LM that was trained on pairs has no variational bound here."
-            )
         return VariationalBound(model.network)
 
     def describe(self, config: Config) -> CardText:

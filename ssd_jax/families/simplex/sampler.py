@@ -10,6 +10,7 @@ from flax import struct
 from jaxtyping import Array, Float, Int, Key
 
 from ssd_jax.config.sections import SampleConfig
+from ssd_jax.families.base import BaseSampler
 from ssd_jax.families.simplex import schedule, sparse
 from ssd_jax.families.simplex.network import Denoiser, Feedback, Noisy
 from ssd_jax.families.simplex.noise import add_noise, to_simplex, unit_noise
@@ -63,7 +64,7 @@ class SimplexSampler(struct.PyTreeNode):
     block_size: int = struct.field(pytree_node=False)
     custom_transition: Transition | None = struct.field(pytree_node=False)
 
-    prefill_predicts = False
+    prefill_predicts, window_start = False, BaseSampler.window_start
 
     @classmethod
     def create(cls, network: Denoiser, settings: SampleConfig) -> Self:

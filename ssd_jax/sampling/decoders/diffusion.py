@@ -38,8 +38,7 @@ class Diffusion(struct.PyTreeNode):
     caches_context = property(lambda self: self.sampler.caches_context)
 
     def window_start(self, length: int, longest: int) -> int:
-        """As in the paper, the context keeps all that fits."""
-        return max(length - longest, 0)
+        return self.sampler.window_start(length, longest)
 
     def begin(self, context: Context) -> State:
         caches = tuple(map(self.sampler.prefill, self.classifier_free.contexts(context)))
@@ -70,7 +69,7 @@ class Diffusion(struct.PyTreeNode):
             pause_at=rows.pause_at * is_whole,
         )
         caches = state.caches
-        if rows.capacity > self.block_size:  # or no block ever fits after a context
+        if rows.capacity >= self.block_size:  # or no block ever fits after a context
             is_needed = is_whole & after.goes_on.any()
             caches = only_if(is_needed, lambda x: self._extend(x, after.context), caches)
         state = State(caches, block if self.pauses_in_blocks else None)

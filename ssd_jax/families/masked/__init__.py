@@ -1,0 +1,1 @@
+"""Masked diffusion: MDLM and BD3-LM."""
