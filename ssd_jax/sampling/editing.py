@@ -1,7 +1,7 @@
 """Edits a text by noising and denoising a few of its words, until it satisfies the guides.
 
 A round noises the spans round the words that count most against the guides. It denoises each at
-several lengths, under the guides' gradient, and keeps the result that gains most for what it costs.
+several lengths, under the guides, and keeps the result that gains most for what it costs.
 """
 
 import dataclasses
@@ -34,7 +34,7 @@ _WORD = regex.compile(rf"\s*+(?:{SPELLED_WORD})")
 _PAIRED_MARK = regex.compile(r'["“”«»\p{Ps}\p{Pe}]')  # a span might take only one of the two
 _LONGEST_SENTENCE = 40  # in words and marks; a longer one is edited in parts
 _PLACES, _REACH = 2, 2  # a span has one of the worst words, and up to so many others
-_FINALISTS = 8  # the candidates whose fluency is read in full
+_FINALISTS = 6  # the candidates whose fluency is read in full
 _COST_OF_A_WORD = 0.5  # in log odds, for changing it
 
 
@@ -185,9 +185,9 @@ class _Editor:
         if not candidates:
             return None
         old, *rows = self._rows([words, *candidates])
-        for_words = _COST_OF_A_WORD * np.array([changes[x] - spent for x in candidates])
-        for_words -= np.subtract(self._leanings(candidates), self.proposer.leaning(old))
-        costs = for_words + self.proposer.rough_harms(old, rows, [losses[x] for x in candidates])
+        prices = _COST_OF_A_WORD * np.array([changes[x] - spent for x in candidates])
+        prices -= np.subtract(self._leanings(candidates), self.proposer.leaning(old))
+        costs = prices + self.proposer.rough_harms(old, rows, [losses[x] for x in candidates])
         read = np.argsort(costs, kind="stable")[: self.proposer.most_read]
         now, *scores = self._score([_joined(words), *(_joined(candidates[n]) for n in read)])
         gains = np.zeros(len(candidates))
@@ -198,7 +198,7 @@ class _Editor:
         if not (finalists := finalists[:_FINALISTS]):
             return None
         harms = self.proposer.harms(old, [rows[n] for n in finalists])
-        merits = gains[finalists] - for_words[finalists] - harms
+        merits = gains[finalists] - prices[finalists] - harms
         is_worth_it = merits.max() > 0 or not self._score.has_goal
         return candidates[finalists[merits.argmax()]] if is_worth_it else None
 

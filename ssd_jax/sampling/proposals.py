@@ -29,8 +29,9 @@ _WIDENING = 8  # divides the model's cuts, since the word that a guide wants is 
 
 _COUNTS = {0: 1, 1: 8, 2: 2}  # of a span's unmasked candidates, by their length
 _STRENGTH, _TEMPERATURE = 6.0, 0.3
-_HARM_OF_A_NAT, _HARM_BESIDE = 1.0, 1.5
-_NEUTRAL, _MOST, _FOR, _AGAINST, _HIDDEN = 1.0, 1.5, 2.0, 2.0, 1.0
+_HARM_BESIDE = 1.5  # of a nat on a neighbour, where broken grammar shows; one on a new token is 1
+# A word is worth so many log odds for each standard deviation of its leaning, between these two.
+_WORTH, _NEUTRAL, _PLAIN = 2.0, 1.0, 2.5
 
 
 class Proposer(Protocol):
@@ -136,8 +137,8 @@ class _ByMasks:
         self._worth = np.zeros(plan.model.tokenizer.vocab_size)
         if self._leanings.are_of_words:
             leanings = self._leanings.of_words
-            self._worth = np.sign(leanings) * (np.abs(leanings) - _NEUTRAL).clip(0, _MOST)
-            self._worth *= np.where(leanings > 0, _FOR, _AGAINST)
+            beyond = np.abs(leanings).clip(_NEUTRAL, _PLAIN) - _NEUTRAL
+            self._worth = _WORTH * np.sign(leanings) * beyond
 
     @property
     def calls(self) -> int:
@@ -150,7 +151,7 @@ class _ByMasks:
 
     def _unopposed(self, tokens: list[int]) -> list[int]:
         """Masks the words that oppose the guides, since a model would go on in their vein."""
-        return [NO_TOKEN if self._worth[token] < -_HIDDEN else token for token in tokens]
+        return [NO_TOKEN if self._worth[token] < -1 else token for token in tokens]
 
     def fills(self, text: str, gaps: Sequence[Gap]) -> list[Fill]:
         leanings = self._leanings.at(self._score, text, len(gaps[0].before) - 1)
@@ -164,7 +165,7 @@ class _ByMasks:
         return [each._replace(gap=each.gap // len(_COUNTS)) for each in fills]
 
     def rough_harms(self, old: Row, rows: Sequence[Row], losses: Sequence[float]) -> Harms:
-        return _HARM_OF_A_NAT * (np.array(losses) - _USUAL_LOSS).clip(0)
+        return (np.array(losses) - _USUAL_LOSS).clip(0)
 
     def harms(self, old: Row, rows: Sequence[Row]) -> Harms:
         """The loss of the new tokens and of those beside them, as `_ByDenoising` counts it."""
@@ -182,7 +183,7 @@ class _ByMasks:
         read = self._unmasker.pseudo_losses([old, *unopposed, *rows], [needed, *new, *beside])
         before[needed], of_new, of_beside = read[0], read[1 : 1 + len(rows)], read[1 + len(rows) :]
         harms = [
-            _HARM_OF_A_NAT * (own - _USUAL_LOSS).clip(0).sum()
+            (own - _USUAL_LOSS).clip(0).sum()
             + _HARM_BESIDE * (others - before[places].clip(_USUAL_LOSS)).clip(0).sum()
             for own, others, places in zip(of_new, of_beside, earlier, strict=True)
         ]

@@ -12,7 +12,7 @@ from ssd_jax.sampling.unmasking import Fill, Shift, Unmasker, shift_of
 
 _OF_A_MASKED_LM = {1: 4, 2: 3, 3: 2, 4: 1, 5: 1, 6: 1}  # it has seldom seen more masks in a row
 _UNFILLED = [NO_TOKEN] * 2  # stands for a gap that is yet to be filled
-_USUAL_LOSS = 1.5  # in nats. Without this much for each token, the shortest fill would always win.
+_USUAL_LOSS = 1.25  # in nats. Without so much for each token, the shortest fill would always win.
 
 
 class TemplateUnmasker:
