@@ -66,8 +66,8 @@ def test_the_manual_runs_on_public_names_in_an_empty_folder(tmp_path, monkeypatc
     assert len(re.findall("(?m)^Rule: The Mill is a pub$", printed)) > 4  # unguided, a twentieth
     assert min(x.count(",") for x in re.findall("(?m)^Search: .*", printed)) >= 3
     known = {pair for text in toy_corpus(1000) for pair in itertools.pairwise(text.split())}
-    masked = [text.split() for text in re.findall("(?m)^Masked: (.*)", printed)]
-    pairs = [pair for words in masked for pair in itertools.pairwise(words)]
+    uniform = [text.split() for text in re.findall("(?m)^Uniform: (.*)", printed)]
+    pairs = [pair for words in uniform for pair in itertools.pairwise(words)]
     assert np.mean([pair in known for pair in pairs]) > 0.5  # of random words, a twentieth are
     assert column(tmp_path / "empty/runs/quadratic", "table_norm")[0] > 0
     assert ssd_jax.load("runs/later").config.model.family == "later-tokens"
@@ -98,6 +98,21 @@ def test_a_new_family_trains_resumes_exports_and_samples(toy_run, tmp_path):
     assert [each.text for each in samples] == column(toy_run, "samples")[-1]
     openings = {text.split()[0] for text in toy_corpus(200)}
     assert {each.text.split()[0] for each in samples} <= openings
+
+
+def test_a_users_own_family_named_masked_still_opens(toy_run, tmp_path, monkeypatch):
+    """The manual of release 0.2 gave its example that name."""
+    ssd_jax.load(toy_run).save(tmp_path / "own")
+    record = tmp_path / "own/config.json"
+    record.write_text(record.read_text().replace('"toy"', '"masked"'))
+    forget_extensions(monkeypatch)
+    with pytest.raises(InputError, match="needs the family 'masked'"):
+        ssd_jax.load(tmp_path / "own")
+    extend.register_family("masked")(type("Own", (ToyFamily,), {}))
+    samples = ssd_jax.load(tmp_path / "own").generate(num_samples=2)
+    assert [each.text for each in samples] == column(toy_run, "samples")[-1]
+    with pytest.raises(InputError, match="built-in family masked.*Give yours a new name"):
+        ssd_jax.load(TESTS / "reference/bd3lm")
 
 
 def test_a_new_family_is_steered_as_any_other(toy_run):

@@ -144,8 +144,9 @@ def test_the_bound_is_the_likelihood_itself_for_a_perfect_denoiser(diffusion_lm,
 
     monkeypatch.setattr(type(network), "__call__", bayes)
     tokens = np.arange(3, 15)
-    estimate = jax.vmap(lambda key: VariationalBound(network)(example(tokens, 12), key))
-    found = jax.jit(estimate)(jax.random.split(jax.random.key(0), 1000))
+    estimate = jax.vmap(lambda *draw: VariationalBound(network)(example(tokens, 12), *draw))
+    marks = (np.arange(30_000) + 0.5) / 30_000
+    found = jax.jit(estimate)(marks, jax.random.split(jax.random.key(0), len(marks)))
     # Steps of a finite size leave the bound a little below the likelihood.
     gap = log_chances[tokens].sum() - found.mean()
     assert -3 * stats.sem(found) < gap < 0.03 * -log_chances[tokens].sum()
