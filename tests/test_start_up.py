@@ -78,7 +78,7 @@ def test_a_cache_that_cannot_be_written_only_costs_time(tiny_judge, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "command", ["train", "sample", "evaluate", "sweep", "convert", "prepare", "selftest"]
+    "command", ["train", "sample", "evaluate", "sweep", "compare", "convert", "prepare", "selftest"]
 )
 def test_help_imports_nothing_heavy(command):
     done = python("-X", "importtime", "-m", f"ssd_jax.{command}", "--help")

@@ -211,13 +211,14 @@ class _Editor:
         shorter = [words[:n] + words[n + 1 :] for n in places]
         without = self._score(list(map(_joined, shorter))) + self._leanings(shorter)
         worst = [places[n] for n in np.argsort(-without, kind="stable")[:_PLACES]]
-        spans, gaps, found = _spans(words, worst), [], {}
+        spans, gaps = _spans(words, worst), []
         for start, stop in spans:
             before = tokenizer.opened(tokenizer.encode(_joined(words[:start])) if start else [])
             rest = "".join(words[stop:])
             after = tokens_after(tokenizer, rest) or tokenizer.encode(rest) if rest else []
             opening = NEW_WORD if start else first_opening(tokenizer)
             gaps.append(Gap(before, opening, stop - start, [*after, tokenizer.end_id]))
+        found: dict[Words, float] = {}
         for fill in sorted(self.proposer.fills(_joined(words), gaps), key=lambda each: each.loss):
             new = text_after(tokenizer, fill.tokens)
             if "\n" not in new and "\ufffd" not in new and tokenizer.unknown_id not in fill.tokens:

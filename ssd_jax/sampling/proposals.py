@@ -1,6 +1,5 @@
 """What the editor asks of a model: new words for spans, and how much each harms fluency."""
 
-import dataclasses
 import os
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
@@ -8,6 +7,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from jaxtyping import Array, Float
 
+from ssd_jax.config.rules import updated
 from ssd_jax.families.token_losses import losses_after
 from ssd_jax.guidance.gradient import BoundGuide, LogitGuidance, first_states
 from ssd_jax.guidance.guide import Draft, Guide, spec_of
@@ -35,8 +35,10 @@ _WORTH, _NEUTRAL, _PLAIN = 2.0, 1.0, 2.5
 
 
 class Proposer(Protocol):
-    calls: int
     most_read: int | None  # of the candidates with the least rough harm, by the guides
+
+    @property
+    def calls(self) -> int: ...
 
     def fills(self, text: str, gaps: Sequence[Gap]) -> list[Fill]:
         """Candidates of several lengths for each of the text's gaps, drawn under the guides."""
@@ -126,13 +128,13 @@ class _ByDenoising:
 class _ByMasks:
     """Unmasks candidates, and reads each token near a change given all the others."""
 
-    most_read = 32
+    most_read: int | None = 32
 
     def __init__(self, shared: Shared, score: WholeTextScore, rng: np.random.Generator) -> None:
         (plan, layout, self._leanings), self._score = shared, score
         own = {"temperature": _TEMPERATURE, "top_p": 1.0}
         changes = {name: x for name, x in own.items() if name not in plan.request.changed}
-        settings = dataclasses.replace(plan.request.settings, **changes)
+        settings = updated(plan.request.settings, changes)
         self._unmasker = Unmasker(plan.model, layout, settings, rng)
         self._worth = np.zeros(plan.model.tokenizer.vocab_size)
         if self._leanings.are_of_words:

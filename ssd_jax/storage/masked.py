@@ -123,6 +123,6 @@ def _converted(tensors: Tensors, config: Config) -> Weights:
             f"{ours}.attention.output", tensors[f"{theirs}.attn_out.weight"], 0, first[2]
         )
         for name, number, gate in (("expand", 0, 1), ("contract", 2, second[2])):
-            own = (tensors[f"{theirs}.mlp.{number}.{part}"] for part in ("weight", "bias"))
-            weights |= dense(f"{ours}.{name}", *own, gate=gate)
+            weight, bias = (tensors[f"{theirs}.mlp.{number}.{x}"] for x in ("weight", "bias"))
+            weights |= dense(f"{ours}.{name}", weight, bias, gate)
     return weights

@@ -118,7 +118,7 @@ class MaskedSampler(BaseSampler):
         entropies = jax.scipy.special.entr(jax.nn.softmax(logits)).sum(axis=2)
         order = jnp.where(is_open, entropies, jnp.inf).argsort(axis=1)
         rising = jnp.take_along_axis(entropies, order, axis=1)
-        count = (jnp.cumsum(rising, axis=1) - rising <= self.tolerance).sum(axis=1)
+        count = (jnp.cumsum(rising, axis=1) - rising <= jnp.asarray(self.tolerance)).sum(axis=1)
         fewest = -(-is_open.sum(axis=1) // steps_left)
         return order.argsort(axis=1) < jnp.maximum(count, fewest)[:, None]
 

@@ -10,7 +10,6 @@ from flax import struct
 from jaxtyping import Array, Float, Int, Key
 
 from ssd_jax.config.sections import SampleConfig
-from ssd_jax.families.base import BaseSampler
 from ssd_jax.families.simplex import schedule, sparse
 from ssd_jax.families.simplex.network import Denoiser, Feedback, Noisy
 from ssd_jax.families.simplex.noise import add_noise, to_simplex, unit_noise
@@ -64,7 +63,7 @@ class SimplexSampler(struct.PyTreeNode):
     block_size: int = struct.field(pytree_node=False)
     custom_transition: Transition | None = struct.field(pytree_node=False)
 
-    prefill_predicts, window_start = False, BaseSampler.window_start
+    prefill_predicts = False
 
     @classmethod
     def create(cls, network: Denoiser, settings: SampleConfig) -> Self:
@@ -93,6 +92,10 @@ class SimplexSampler(struct.PyTreeNode):
     @property
     def caches_context(self) -> bool:
         return self.network.diffusion.context == "causal"
+
+    def window_start(self, length: int, longest: int) -> int:
+        """As in the paper, the context keeps all that fits."""
+        return max(length - longest, 0)
 
     def prefill(self, context: Context, earlier: Cache | None = None) -> Cache | None:
         if earlier is None:
