@@ -1,15 +1,23 @@
 """A BERT or a RoBERTa, opened as a masked model with no training."""
 
+import dataclasses
 import json
 import shutil
 
 import numpy as np
 import pytest
-from helpers import REFERENCE, tiny_values
+from helpers import MASKED, REFERENCE, random_model, tiny_config, tiny_values, write_wordpiece
 from safetensors.numpy import load_file, save_file
+from scipy import stats
 
 import ssd_jax
 from ssd_jax import InputError
+from ssd_jax.api import model_of
+from ssd_jax.data.hub_tokenizers import from_hub
+from ssd_jax.guidance.guide import spec_of
+from ssd_jax.guidance.text_score import TextScore
+from ssd_jax.sampling.editing import plan_edit
+from ssd_jax.sampling.leanings import Leanings
 
 
 @pytest.fixture(scope="module")
@@ -56,6 +64,32 @@ def test_it_fills_templates_and_so_does_its_export(lm, tmp_path):
         assert sample.text == template.replace("___", "{}").format(*sample.gaps)
     lm.save(tmp_path / "export")
     assert ssd_jax.load(tmp_path / "export").generate(template=templates) == samples
+
+
+def test_a_wordpiece_template_may_have_a_gap_beside_a_mark(tmp_path):
+    write_wordpiece(tmp_path)
+    config = tiny_config(MASKED, masked={"block_size": 0, "fills_only": True}, data={"pack": True})
+    bert = random_model(config, from_hub(str(tmp_path)))
+    (sample,) = bert.generate(template="the food!___!was cold.", max_new_tokens=16)
+    assert sample.text.replace(" ", "") == f"thefood!{sample.gaps[0]}!wascold.".replace(" ", "")
+    with pytest.raises(InputError, match="more than max_new_tokens"):
+        bert.generate(template="the food was ___ cold", max_new_tokens=3)
+
+
+def test_a_classifiers_leanings_rank_words_that_it_did_not_read(lm):
+    """The score is linear in a word's embedding, and the probe has 128 of the words."""
+    table, tokenizer = np.asarray(lm.params["word_table"]), lm.tokenizer
+    direction = np.random.default_rng(0).normal(size=table.shape[1])
+    ids = {f"It was{tokenizer.piece(n)}.": n for n in range(lm.vocab_size)}
+    score = TextScore("linear", lambda texts: table[[ids[x] for x in texts]] @ direction, int)
+    spec = dataclasses.replace(spec_of(ssd_jax.Guide(len)), text_score=score)
+    leanings = Leanings(model_of(lm), [spec]).of_words
+    assert stats.spearmanr(leanings, table @ direction).statistic > 0.8
+
+
+def test_an_edit_refuses_settings_that_it_would_not_use(lm):
+    with pytest.raises(InputError, match="takes no steps"):
+        plan_edit(model_of(lm), "a b", guides=[ssd_jax.Guide(len)], steps=2)
 
 
 def test_a_reward_ranks_its_fills(lm):

@@ -8,13 +8,13 @@ Running the same command again goes on where it stopped.
 import argparse
 import logging
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 from ml_collections import ConfigDict
 
 import ssd_jax
 from ssd_jax.cli import common, file_flags
+from ssd_jax.config.files import chosen_values
 from ssd_jax.config.rules import POSITIVE, between, check_value
 from ssd_jax.config.sections import DEFAULT_DRAWS, DEFAULT_JUDGE, MAX_DRAWS
 from ssd_jax.data import split
@@ -36,9 +36,9 @@ def _parser() -> common.Parser:
     add = parser.add_argument
     add("--data", required=True, help="the corpus: a file, folder or glob, read as for training")
     add("--column", default="text", help="the text's column (default: text)")
-    add("--output", type=Path, required=True, help="a folder")
+    add("--output", type=user_path, required=True, help="a folder")
     add("--minutes", type=float, default=10.0, help="of training, for each model (default: 10)")
-    add("--config", default="plain_text", help="gives the size and the optimizer (plain_text)")
+    add("--config", default="plain_text", help="gives the sizes and the optimizer (plain_text)")
     add("--num_samples", type=int, default=96, help="for each point of the plot (default: 96)")
     add("--draws", type=int, default=DEFAULT_DRAWS, help=f"of a bound (default: {DEFAULT_DRAWS})")
     add("--judge", default=DEFAULT_JUDGE, help=f"as for evaluate (default: {DEFAULT_JUDGE})")
@@ -62,15 +62,24 @@ def _passages(args: argparse.Namespace, window: int) -> tuple[list[str], list[st
     held_out: list[str] = []
     for side, document in zip(sides, documents, strict=True):
         (held_out if side <= bound else training).extend(passages_of(document, window - 2))
-    return training, sorted(set(held_out), key=split.digest)[:_MOST_HELD_OUT]
+    scored = dict.fromkeys(sorted(set(held_out), key=split.digest)[:_MOST_HELD_OUT])
+    return [each for each in training if each not in scored], list(scored)
 
 
-def _write_once(folder: Path, files: dict[str, Sequence[str]]) -> None:
-    """Refuses a folder that holds anything but a comparison of the same passages."""
-    texts = {folder / x: "".join(json_line({"text": z}) for z in y) for x, y in files.items()}
+def _write_once(args: argparse.Namespace, training: list[str], held_out: list[str]) -> None:
+    """Refuses a folder that holds anything but this comparison."""
+    folder, decisive = args.output, ("minutes", "config", "num_samples")
+    texts = {
+        folder / "arguments.json": json_line({name: getattr(args, name) for name in decisive}),
+        folder / "training.jsonl": "".join(json_line({"text": x}) for x in training),
+        folder / "held_out.jsonl": "".join(json_line({"text": x}) for x in held_out),
+    }
     found = [path.read_text(encoding="utf-8") == x for path, x in texts.items() if path.exists()]
     if not all(found) or (not found and folder.exists() and any(folder.iterdir())):
-        raise ssd_jax.InputError(f"{folder} holds other files. Give a new or empty folder.")
+        raise ssd_jax.InputError(
+            f"{folder} holds other files, or a comparison with another --data, --minutes, "
+            "--config or --num_samples. Give a new or empty folder."
+        )
     folder.mkdir(parents=True, exist_ok=True)
     for path, text in texts.items():
         replace_text(path, text)
@@ -102,13 +111,16 @@ def main(argv: Sequence[str] | None = None) -> None:
     evaluator = ssd_jax.Evaluator(
         judge=None if args.judge == "none" else args.judge, human=held_out
     )
-    _write_once(args.output, {"training.jsonl": training, "held_out.jsonl": held_out})
 
     from ssd_jax.api import model_of  # after --help, since they import JAX
     from ssd_jax.evaluation.likelihood import perplexity_column
     from ssd_jax.evaluation.sweeps import Point, run_sweep
+    from ssd_jax.families.registry import check_training_config
     from ssd_jax.storage.run import RunDirectory
 
+    for config in configs:  # before any is trained
+        check_training_config(chosen_values(config))
+    _write_once(args, training, held_out)
     points, columns, shared = [], {}, {"num_samples": args.num_samples, "batch_size": 32}
     for config, (family, lines) in zip(configs, BASELINES.items(), strict=True):
         log.info("Training %s.", family)
@@ -116,6 +128,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         column = perplexity_column(model_of(lm), held_out, draws=args.draws, with_end=True)
         column["counts"]["weights"] = sum(each.size for each in lm.params.values())
         column["counts"]["training_steps"] = max(RunDirectory(workdir).checkpoints.steps())
+        rows = lm.tokenizer.encode(held_out)
+        column["counts"]["unknown"] = sum(row.count(lm.tokenizer.unknown_id) for row in rows)
         columns[lines[0].title] = column
         for title, settings, counts in lines:
             for own in [{"steps": count} for count in counts] or [{}]:

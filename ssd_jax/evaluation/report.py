@@ -57,6 +57,7 @@ _COUNTS = {
     "samples": "Samples",
     "texts": "Texts",
     "tokens": "Tokens",
+    "unknown": "Tokens that stand for an unknown word",
     "draws": "Draws for each text",
     "too_long": "Left out, as longer than the window",
     "empty": "Empty",
@@ -87,7 +88,7 @@ def table(
     for name, title in _COUNTS.items():
         counts = [column["counts"].get(name, 0) for column in columns.values()]
         if any(counts) or (name == "empty" and any(name in x["counts"] for x in columns.values())):
-            rows.append([title, *(f"{count:,}" for count in counts)])
+            rows.append([title, *(f"{x:,}" if x or name != "draws" else "" for x in counts)])
     for name, (title, _) in SCORES.items():
         if any(name in column["scores"] for column in columns.values()):
             rows.append([title, *(_cell(column, name) for column in columns.values())])

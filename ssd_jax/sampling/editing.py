@@ -34,6 +34,7 @@ _WORD = regex.compile(rf"\s*+(?:{SPELLED_WORD})")
 _PAIRED_MARK = regex.compile(r'["“”«»\p{Ps}\p{Pe}]')  # a span might take only one of the two
 _LONGEST_SENTENCE = 40  # in words and marks; a longer one is edited in parts
 _PLACES, _REACH = 2, 2  # a span has one of the worst words, and up to so many others
+_OF_WRITING = "steps", "unmasking", "tolerance", "stop_at_end", "top_p", "min_p"
 _FINALISTS = 6  # the candidates whose fluency is read in full
 _COST_OF_A_WORD = 0.5  # in log odds, for changing it
 
@@ -66,6 +67,9 @@ def plan_edit(
                 request.constraints.any_given
                 or search != SearchRequest([])
                 or "max_new_tokens" in request.changed
+            ),
+            f"A masked model's edit takes no {' or '.join(_OF_WRITING)}.": (
+                model.family.mask_reader(model) and request.changed & {*_OF_WRITING}
             ),
             f"A text to edit can have at most {_MAX_CHARACTERS:,} characters.": any(
                 len(text) > _MAX_CHARACTERS for text in request.prompts

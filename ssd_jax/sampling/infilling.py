@@ -5,6 +5,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
+from ssd_jax.config.rules import refuse_conflicts
 from ssd_jax.data.tokenizer import Tokenizer
 from ssd_jax.data.words import needs_space
 from ssd_jax.families.family import Model, Request
@@ -56,12 +57,21 @@ class Infiller(NamedTuple):
             return None
         tokenizer, parts = model.tokenizer, []
         literals = literals_of(request.constraints.template, tokenizer)
+        fills_only, most = model.family.fills_only(model), request.settings.max_new_tokens
         for prompt in [""] * len(request.prompts) if model.responds else request.prompts:
-            if (own := _parts(tokenizer, prompt, literals)) is None:
+            if (own := _parts(tokenizer, prompt, literals, is_exact=not fills_only)) is None:
                 return None
-            fewest = len(own.given) + len(own.gaps)
-            if fewest > request.settings.max_new_tokens or tokenizer.unknown_id in own.given:
+            problems = {
+                "The template has a word that the tokenizer doesn't know.": (
+                    tokenizer.unknown_id in own.given
+                ),
+                f"The template needs more than max_new_tokens, which is {most}.": (
+                    len(own.given) + len(own.gaps) > most
+                ),
+            }
+            if any(problems.values()) and not fills_only:
                 return None  # and the automaton says why
+            refuse_conflicts(problems)
             parts.append(own)
         return cls(
             model,
@@ -125,7 +135,10 @@ class Infiller(NamedTuple):
         return chosen.copy(calls=calls + sum(each.calls + 1 for each in drawn))  # with the head's
 
 
-def _parts(tokenizer: Tokenizer, prompt: str, literals: Sequence[str]) -> Parts | None:
+def _parts(
+    tokenizer: Tokenizer, prompt: str, literals: Sequence[str], is_exact: bool
+) -> Parts | None:
+    """Unless it `is_exact`, the spaces round marks may change, as WordPiece changes them."""
     kept = tokenizer.trimmed(prompt)
     is_spaced = bool(tokenizer.cut_space(prompt)) or needs_space(
         kept or " ", literals[0][:4] or "a"
@@ -139,6 +152,10 @@ def _parts(tokenizer: Tokenizer, prompt: str, literals: Sequence[str]) -> Parts 
     first = tokens_after(tokenizer, bare[0]) if kept else tokenizer.encode_literally(bare[:1])[0]
     others = [tokens_after(tokenizer, x) for x in bare[1:]]
     is_spelled = first is not None and text_after(tokenizer, first).strip(" ") == bare[0].strip(" ")
+    if not (is_exact or (is_spelled and None not in others)):
+        first, *others = tokenizer.encode_literally(bare)
+        is_spelled = not any(x[:1].isalnum() for x in texts[1:])
+        openings = [first_opening(tokenizer)] * len(openings)
     if not is_spelled or None in others or any(x[-1:].isalnum() for x in texts[:-1]):
         return None
     return Parts(first, list(zip(openings, others, strict=True)))  # type: ignore[arg-type]

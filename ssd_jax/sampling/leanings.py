@@ -26,13 +26,15 @@ class Leanings:
         self._model, self._guides = model, guides
         self.are_of_words = model.family.fills_only(model) and all(x.text_score for x in guides)
 
-    def at(self, score: WholeTextScore, text: str, place: int) -> Float[np.ndarray, " vocab"]:
-        """For the token at that `place` of the text."""
+    def at(
+        self, score: WholeTextScore, text: str, places: Sequence[int]
+    ) -> Float[np.ndarray, "places vocab"]:
+        """For the tokens at those `places` of the text."""
         if self.are_of_words:
-            return self.of_words
-        gradient = score.gradient(text)
-        own = gradient[min(place, len(gradient) - 1)]
-        return (own - own.mean()) / max(own.std(), 1e-30)
+            return np.tile(self.of_words, (len(places), 1))
+        own = np.take(score.gradient(text), places, axis=0, mode="clip")
+        centred = own - own.mean(axis=1, keepdims=True)
+        return centred / np.maximum(own.std(axis=1, keepdims=True), 1e-30)
 
     @functools.cached_property
     def of_words(self) -> Float[np.ndarray, " vocab"]:

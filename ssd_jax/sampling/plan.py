@@ -260,7 +260,8 @@ def _stages(
     rewards, best_of, rank_by, particles, resample_every, attempts, own = asked
     settings, can_check = request.settings, bool(scorer.checked or scorer.checks_fluency)
     diffuses = "steps" in model.family.sample_settings and not _chooses_head(model, settings)
-    is_noisy = diffuses and not request.is_joint  # and so random even if it is greedy
+    has_fixed_order = request.is_joint or infills or settings.unmasking == "confidence"
+    is_noisy = diffuses and not has_fixed_order  # and so random even if it is greedy
     is_greedy = not is_noisy and (settings.temperature == 0 or settings.projection == "greedy")
     goes_on = model.family.continues_text and not model.family.fills_only(model)
 

@@ -28,7 +28,8 @@ _USUAL_LOSS = 2.5  # in nats: a token does no harm up to this
 _WIDENING = 8  # divides the model's cuts, since the word that a guide wants is often a rare one
 
 _COUNTS = {0: 1, 1: 8, 2: 2}  # of a span's unmasked candidates, by their length
-_STRENGTH, _TEMPERATURE = 6.0, 0.3
+_STRENGTH = 6.0
+_COOLING = 0.4  # multiplies the temperature, since an edit wants the best words, and not variety
 _HARM_BESIDE = 1.5  # of a nat on a neighbour, where broken grammar shows; one on a new token is 1
 # A word is worth so many log odds for each standard deviation of its leaning, between these two.
 _WORTH, _NEUTRAL, _PLAIN = 2.0, 1.0, 2.5
@@ -132,9 +133,8 @@ class _ByMasks:
 
     def __init__(self, shared: Shared, score: WholeTextScore, rng: np.random.Generator) -> None:
         (plan, layout, self._leanings), self._score = shared, score
-        own = {"temperature": _TEMPERATURE, "top_p": 1.0}
-        changes = {name: x for name, x in own.items() if name not in plan.request.changed}
-        settings = updated(plan.request.settings, changes)
+        cooler = {"temperature": _COOLING * plan.request.settings.temperature}
+        settings = updated(plan.request.settings, cooler | {"top_p": 1.0, "min_p": 0.0})
         self._unmasker = Unmasker(plan.model, layout, settings, rng)
         self._worth = np.zeros(plan.model.tokenizer.vocab_size)
         if self._leanings.are_of_words:
@@ -156,13 +156,13 @@ class _ByMasks:
         return [NO_TOKEN if self._worth[token] < -1 else token for token in tokens]
 
     def fills(self, text: str, gaps: Sequence[Gap]) -> list[Fill]:
-        leanings = self._leanings.at(self._score, text, len(gaps[0].before) - 1)
+        leanings = self._leanings.at(self._score, text, [len(gap.before) - 1 for gap in gaps])
         gaps = [
             gap._replace(before=self._unopposed(gap.before), after=self._unopposed(gap.after))
             for gap in gaps
         ]
         sized = [gap._replace(length=length) for gap in gaps for length in _COUNTS]
-        shifts = [shift_of(leanings, _STRENGTH)] * len(sized)
+        shifts = [shift for shift in shift_of(leanings, _STRENGTH) for _ in _COUNTS]
         fills = self._unmasker.fills(sized, [*_COUNTS.values()] * len(gaps), shifts)
         return [each._replace(gap=each.gap // len(_COUNTS)) for each in fills]
 

@@ -6,7 +6,7 @@ from ssd_jax.families.family import Model, Request
 from ssd_jax.guidance.lexical.layout import Layout
 from ssd_jax.guidance.whole_text import WholeTextScore
 from ssd_jax.protocols import NO_TOKEN, Continuation, Frame
-from ssd_jax.sampling.gaps import LENGTHS, Gap, Parts
+from ssd_jax.sampling.gaps import LENGTHS, Gap, Parts, text_after
 from ssd_jax.sampling.leanings import Leanings
 from ssd_jax.sampling.unmasking import Fill, Shift, Unmasker, shift_of
 
@@ -40,7 +40,7 @@ class TemplateUnmasker:
         `room` is the tokens that the gaps may take in all.
         """
         count, unseen = len(parts.gaps), len(context) if self._responds else 1
-        fills = [Fill(0, _UNFILLED[: room // count])] * count
+        fills = [Fill(0, _UNFILLED[: max(room // count, 1)])] * count
         again = range(count if self._strength else count - 1)
         for turn, index in enumerate([*range(count), *again]):
             pieces = [x.tokens + after for x, (_, after) in zip(fills, parts.gaps, strict=True)]
@@ -67,10 +67,10 @@ class TemplateUnmasker:
             ).strip()
 
         unmasker, is_guided = self._unmasker, bool(earlier and self._strength)
-        lengths = [x for x in self._counts if x <= min(gap.length, unmasker.longest)]
+        lengths = [x for x in self._counts if x <= min(max(gap.length, 1), unmasker.longest)]
         shift: Shift = 0.0
         if earlier and is_guided:
-            leanings = self._leanings.at(self._score, text(earlier), len(gap.before) - unseen)
+            (leanings,) = self._leanings.at(self._score, text(earlier), [len(gap.before) - unseen])
             shift = shift_of(leanings, self._strength)
         gaps, counts = [gap._replace(length=x) for x in lengths], [self._counts[x] for x in lengths]
         fills = unmasker.fills(gaps, counts, [shift] * len(gaps))
@@ -83,4 +83,5 @@ class TemplateUnmasker:
             if not self._score.has_goal:  # such a score has no scale
                 scores = self._strength * scores / max(np.ptp(scores), 1e-30)
             misfits -= scores
-        return fills[misfits.argmin()]
+        is_cut = ["\ufffd" in text_after(self._tokenizer, each.tokens) for each in fills]
+        return fills[np.lexsort([misfits, is_cut])[0]]  # half of a character comes last
