@@ -22,8 +22,6 @@ from ssd_jax.protocols import NO_TOKEN, NOT_FINITE, Context, Step
 
 # The last step's best draw stands as far as a token that has since lost so many nats.
 _MOST_LOST = 1.0
-# A sure classifier's gradient is mostly noise, so a direction is a moving average of many.
-_WEIGHT_OF_LATEST = 0.25
 
 
 class Reading(NamedTuple):
@@ -193,7 +191,6 @@ def _read(
     probs = jax.nn.one_hot(tokens, jnp.shape(before.direction)[-1])
     value, gradient = jax.value_and_grad(score)(probs)
     mean = probs.sum(axis=0, keepdims=True) / jnp.maximum(probs.sum(), 1)
-    latest = guide.rule.direction(gradient.mean(axis=0, keepdims=True), mean)
-    direction = before.direction + _WEIGHT_OF_LATEST * latest
+    direction = before.direction + guide.rule.direction(gradient.mean(axis=0, keepdims=True), mean)
     direction /= jnp.maximum(jnp.abs(direction).max(), 1e-30)
     return Reading(value, jnp.where(_log_odds(value) >= _aim(guide), 0, direction))

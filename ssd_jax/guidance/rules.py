@@ -61,7 +61,7 @@ class DefaultRule(Rule):
         0.15, BELOW_ONE, "The last part of a guide's steps, which is left free to mend the grammar."
     )
     draws: int = setting(
-        8,
+        6,
         NOT_NEGATIVE,
         "Under the joint projection, a classifier reads up to so many draws of an open block. "
         "With 0, it reads the predicted distributions, and gives only its gradient.",
