@@ -142,7 +142,7 @@ def test_a_step_feeds_back_the_last_prediction_and_draws_at_the_temperature(mode
     assert stats.chisquare(counts, rows * probs).pvalue > 1e-3
 
     def predict(state, t, feedback):
-        time = jnp.full(rows, sampler.levels.time[t])
+        time = jnp.full((rows, 1), sampler.levels.time[t])
         return denoise(network_of(model), context, None, state.noisy, time, feedback)
 
     np.testing.assert_allclose(logits, predict(start, 3, None), atol=2e-5)

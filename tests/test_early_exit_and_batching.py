@@ -37,6 +37,9 @@ class Scripted(NamedTuple):
     def steps(self):
         return self.script.shape[1]
 
+    def prefill(self, context, earlier):
+        return None
+
     def init(self, keys):
         return jnp.full((len(keys), 1), -1)
 

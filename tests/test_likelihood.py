@@ -118,7 +118,7 @@ def test_evaluate_reports_own_perplexities_and_names_a_bound(model, diffusion_lm
 
 def test_a_bound_leaves_out_and_counts_texts_that_are_too_long(diffusion_lm):
     column = perplexity_column(model_of(diffusion_lm), TEXTS)
-    assert column["counts"] == {"texts": 3, "tokens": 6, "too_long": 1}
+    assert column["counts"] == {"texts": 3, "tokens": 6, "too_long": 1, "draws": 128}
 
 
 def test_a_judge_gives_its_own_probabilities(model, tmp_path):

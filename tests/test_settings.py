@@ -273,7 +273,7 @@ def test_a_runs_speed_leaves_compiling_out(tmp_path, monkeypatch):
     """Each step seems to take an hour, all but a few milliseconds of which is compiling."""
     hours, real = [], time.perf_counter
 
-    def compile_for_an_hour(_):
+    def compile_for_an_hour(*_):
         hours.append(start := time.time() + 3600 * len(hours))
         jax.monitoring.record_event_time_span("/jax/core/compile/any", start, start + 3600)
 

@@ -74,8 +74,8 @@ def test_what_the_weights_can_not_do_is_refused(roberta, finished_run, tmp_path)
         ssd_jax.fit(one_step_from(roberta, changes), tmp_path / "run")
     with pytest.raises(ssd_jax.InputError, match="not a masked LM"):
         ssd_jax.fit(one_step_from(REFERENCE / "classifier"), tmp_path / "run")
-    with pytest.raises(ssd_jax.InputError, match="not a diffusion model.*init_from"):
-        ssd_jax.load(roberta)
+    with pytest.raises(ssd_jax.InputError, match="not a masked LM"):
+        ssd_jax.load(REFERENCE / "classifier")
     assert not (tmp_path / "run").exists()
 
 

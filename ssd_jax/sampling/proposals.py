@@ -25,6 +25,7 @@ Harms = Float[np.ndarray, " rows"]  # in log odds of a label
 
 _LENGTHS = (0, *[1, 2] * 4, *[3, 4] * 3, 5)  # of a span's denoised candidates, in tokens
 _USUAL_LOSS = 2.5  # in nats: a token does no harm up to this
+_HARM_BY_THE_HEAD = 1.75  # of a nat, which keeps the rise in perplexity under a half
 _WIDENING = 8  # divides the model's cuts, since the word that a guide wants is often a rare one
 
 _COUNTS = {0: 1, 1: 8, 2: 2}  # of a span's unmasked candidates, by their length
@@ -123,7 +124,7 @@ class _ByDenoising:
             earlier = np.append(np.zeros(len(new) - kept - start), before[len(before) - kept :])
             harms.append((losses[start:] - earlier.clip(_USUAL_LOSS)).clip(0).sum())
         # The worse the model knows such text, the less its own words can be trusted there.
-        return np.array(harms) * (before.mean() / _USUAL_LOSS) ** 2
+        return _HARM_BY_THE_HEAD * np.array(harms) * (before.mean() / _USUAL_LOSS) ** 2
 
 
 class _ByMasks:

@@ -46,7 +46,9 @@ def _projection(config: Config, settings: SampleConfig, guides: Sequence[GuideSp
     of_paper += ["a guide's weight, during or every"] * any(x.needs_every_step for x in guides)
     if settings.projection == "auto":
         is_joint = config.diffusion.joint_projection and not (of_paper or _uses_head(settings))
-        return "joint" if is_joint else "sampling"
+        # A user's own guide reads the distributions, and a joint draw doesn't follow those.
+        has_own = any(x.steers and x.text_score is None for x in guides)
+        return "joint" if is_joint and not has_own else "sampling"
     if settings.projection == "joint" and of_paper:
         raise InputError(
             f"The joint projection takes no {of_paper[0]}. Set projection to auto or sampling."
@@ -136,7 +138,8 @@ class SimplexFamily(TextFamily):
     def check_request(self, model: Model, request: Request) -> Request:
         if _uses_head(request.settings) and model.config.model.freezes_head:
             _warn_of_sliding(model, request)
-        projection = _projection(model.config, request.settings, request.guides)
+        guides = () if request.is_edit else request.guides  # an editor applies them by itself
+        projection = _projection(model.config, request.settings, guides)
         if "tolerance" in request.changed and projection != "joint":
             raise InputError(
                 f"tolerance is for the joint projection, and this one is {projection}."

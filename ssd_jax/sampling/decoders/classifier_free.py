@@ -24,7 +24,8 @@ class _MixedJoint(NamedTuple):
         return free + self.scale * (prompted - free)
 
     def errors(self, tokens: Int[Array, "batch block"]) -> Float[Array, "batch block"]:
-        return self.prompted.errors(tokens)
+        share = jnp.minimum(self.scale, 1)
+        return share * self.prompted.errors(tokens) + (1 - share) * self.free.errors(tokens)
 
 
 class ClassifierFree(struct.PyTreeNode):
