@@ -33,7 +33,7 @@ from ssd_jax import parallel, train
 from ssd_jax.cli.common import run
 from ssd_jax.training.metrics import Reporter
 
-def wait_for_a_signal(_, steps=iter(range(1, 13))):
+def wait_for_a_signal(*_, steps=iter(range(1, 13))):
     if next(steps) == 3 and not parallel.is_first():
         handler, heard = signal.getsignal(signal.SIGTERM), []
         signal.signal(signal.SIGTERM, lambda *given: heard.append(handler(*given)))
