@@ -29,7 +29,6 @@ from ssd_jax import sample
 from ssd_jax.config.sections import TokenizerConfig
 from ssd_jax.data.hub_tokenizers import from_hub
 from ssd_jax.data.tokenizer_training import build_tokenizer
-from ssd_jax.families.simplex.joint import JointSampler
 from ssd_jax.families.simplex.sampler import SimplexSampler
 from ssd_jax.guidance.encoders.bridge import build_bridge
 from ssd_jax.guidance.guide import Draft, spec_of
@@ -109,8 +108,8 @@ def wanted_token(draft):
 def test_a_function_steers_each_prompt_to_its_own_target_and_new_ones_compile_nothing(
     model, monkeypatch
 ):
-    traces, init = [], JointSampler.init
-    monkeypatch.setattr(JointSampler, "init", lambda *a: traces.append(1) or init(*a))
+    traces, init = [], SimplexSampler.init
+    monkeypatch.setattr(SimplexSampler, "init", lambda *a: traces.append(1) or init(*a))
     for targets, strength in (([5, 9, 12], 200), ([7, 4, 7], 300)):
         guide = ssd_jax.Guide(wanted_token, targets=targets, strength=strength, rule=Rule())
         samples = model.generate(
