@@ -16,5 +16,5 @@ def get_config() -> ConfigDict:
     config.diffusion.update(self_conditioning=False, joint_projection=False)
     config.optimizer.update(learning_rate=3e-3, warmup_steps=20)
     config.train.update(steps=1000, batch_size=8, eval_rows=64, keep_checkpoints=1, log_every=20)
-    config.sample.update(verify=True, draft_length=3, steps=16, max_new_tokens=48)
+    config.sample.update(verify=True, steps=16, max_new_tokens=48)
     return config

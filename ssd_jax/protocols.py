@@ -88,6 +88,7 @@ class Step(NamedTuple):
     context: Context
     written: Int[Array, " batch"]  # how many tokens each sample wrote before this block
     is_writing: Bool[ArrayLike, "*batch"] = True  # false for a row whose result is not kept
+    is_watched: bool = True  # if not, no guidance reads the prediction, and no frame is shown
 
     def split_keys(self, count: int) -> Key[Array, "batch count"]:
         """Splits each sample's key, for example into one for each position of the block."""
@@ -130,8 +131,15 @@ class Sampler(Protocol):
     def prefill(self, context: Context, earlier: ContextCache = None) -> ContextCache:
         """Encodes a context. `earlier` is the result for the same context less its last block."""
 
+    @property
+    def refresh_every(self) -> Int[Array, ""] | None:
+        """The steps between calls of `refresh`, or None if it is never called."""
+
+    def refresh(self, cache: ContextCache, state: Any, step: Step) -> ContextCache:
+        """Calls the network, and returns the cache for this step and the next few."""
+
     def init(self, keys: Key[Array, " batch"]) -> Any:
-        """Returns the state of a block of pure noise."""
+        """Returns the state of a block of pure noise. Its arrays have the rows' axis first."""
 
     def predict(self, cache: ContextCache, state: Any, step: Step) -> Any:
         """Calls the network, and returns the prediction that the family's guidance acts on."""

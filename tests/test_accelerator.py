@@ -1,10 +1,9 @@
-"""The paths that matter on an accelerator. All but the fused kernel also run on a CPU."""
+"""The paths that matter on an accelerator, run on a CPU."""
 
 import platform
 import threading
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 from helpers import (
@@ -12,7 +11,6 @@ from helpers import (
     PLAIN,
     SHORT_WINDOW,
     VOCAB,
-    example,
     python,
     random_model,
     random_network,
@@ -25,8 +23,6 @@ import ssd_jax
 from ssd_jax import parallel
 from ssd_jax.families import token_losses
 from ssd_jax.families.simplex.drafts import DiffusionDrafts
-from ssd_jax.families.simplex.objective import SimplexObjective
-from ssd_jax.nn import attention, fused, transformer
 from ssd_jax.protocols import Context
 from ssd_jax.sampling.decoders.next_token import NextToken
 
@@ -56,35 +52,6 @@ def test_bfloat16_only_rounds_a_model_and_a_classifier(tmp_path, shallow_classif
 def test_an_unknown_dtype_is_refused():
     with pytest.raises(ssd_jax.InputError, match="float32, bfloat16"):
         ssd_jax.load("demo", dtype="float16")
-
-
-def test_fused_attention_gives_the_loss_and_gradients_of_plain_attention(monkeypatch):
-    """Without cuDNN, JAX's own implementation of the same call stands in for it."""
-    has_kernel = fused.can_fuse(jnp.zeros((1, 1, 16), jnp.bfloat16))
-    if not has_kernel:
-        attend = jax.nn.dot_product_attention
-        monkeypatch.setattr(
-            jax.nn, "dot_product_attention", lambda *x, mask, **_: attend(*x, mask=mask)
-        )
-    model = {"width": 32, "max_length": 21, "dtype": "bfloat16" if has_kernel else "float32"}
-    config = tiny_config(PLAIN, ONE_LAYER, model=model, diffusion={"block_size": 3})
-    objective, tokens = SimplexObjective(config, VOCAB), np.arange(42).reshape(2, 21) % VOCAB
-    network = jax.tree.map(lambda x: np.asarray(x) / 2, random_network(config))
-
-    def loss(network):
-        def row_loss(row):
-            return objective.loss(network, example(row, 21), jax.random.key(0), True)["loss"].sum
-
-        return jax.vmap(row_loss)(tokens).sum()
-
-    def flat_result(fuses):
-        monkeypatch.setattr(attention, "can_fuse", lambda _: fuses)
-        transformer._run_layer.clear_cache()
-        return np.hstack(list(map(np.ravel, jax.tree.leaves(jax.jit(jax.grad(loss))(network)))))
-
-    found, wanted = flat_result(True), flat_result(False)
-    error = np.linalg.norm(found - wanted) / np.linalg.norm(wanted)
-    assert 0 < error < (0.05 if has_kernel else 1e-4)
 
 
 def test_batches_are_made_ahead_and_come_in_order():

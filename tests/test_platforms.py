@@ -10,15 +10,11 @@ from helpers import (
     ONE_LAYER,
     config_flags,
     forked,
-    random_network,
-    tiny_config,
     tiny_values,
 )
 
 from benchmarks.plans import count_operations
-from ssd_jax.config.sections import SampleConfig
 from ssd_jax.families.simplex import sparse
-from ssd_jax.families.simplex.sampler import SimplexSampler
 from ssd_jax.utils import backend
 
 pytestmark = pytest.mark.usefixtures("shared_shapes")
@@ -46,18 +42,6 @@ def test_sparse_weights_are_embedded_alike_everywhere():
     embed = jax.jit(sparse.SparseProbs.embed)
     for found in on_each(["cpu", "gpu", "tpu"], lambda: embed(probs, table, table.mean(0))):
         np.testing.assert_allclose(found, wanted, atol=1e-5)
-    with as_on("tpu"):
-        assert "gather" not in embed.lower(probs, table).as_text()
-
-
-def test_a_tpu_draws_dense_noise_unless_it_is_told_otherwise():
-    network = random_network(tiny_config(ONE_LAYER), 3000)
-
-    def is_sparse(noise):
-        return SimplexSampler.create(network, SampleConfig(noise=noise)).mean_row is not None
-
-    found = on_each(["gpu", "tpu"], lambda: [is_sparse("auto"), is_sparse("sparse")])
-    assert found == [[True, True], [False, True]]
 
 
 def test_operations_are_counted_through_loops_and_branches():

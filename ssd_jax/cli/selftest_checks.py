@@ -13,8 +13,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 import ssd_jax
-from ssd_jax.nn.attention import KeyValues, plain_attention
-from ssd_jax.nn.fused import can_fuse, fused_attention
+from ssd_jax.nn.attention import KeyValues, attend
 
 _STORED = Path(__file__).parent.parent / "models/demo/selftest.json"
 _TEXTS = ["The Eagle is a cheap pub near the river.", "Cotto serves food by the Burger King"]
@@ -95,9 +94,9 @@ def sharding(_: str) -> str:
 def verified(name: str) -> str:
     """Drafts change the number of calls, and not the text."""
     generate = functools.partial(ssd_jax.load(name).generate, num_samples=_SAMPLES)
-    plain, drafted = generate(next_token=True), generate(verify=True)
+    plain, drafted = generate(next_token=True), generate(verify=True, draft_length=7)
     began = time.perf_counter()
-    generate(verify=True)
+    generate(verify=True, draft_length=7)
     seconds, tokens = time.perf_counter() - began, sum(len(x.tokens) + x.ended for x in drafted)
     same = sum(a.tokens == b.tokens for a, b in zip(plain, drafted, strict=True))
     per_call = tokens / sum(each.network_calls for each in drafted)
@@ -128,7 +127,7 @@ def guided(name: str) -> str:
 
 
 def attention(_: str) -> str:
-    """Each kernel's output and gradients, with a mask and grouped queries, against JAX's own."""
+    """Attention's output and gradients, with a mask and grouped queries, against JAX's own."""
     rng = np.random.default_rng(0)
     inputs = [rng.normal(size=(3, heads, 21, 16)).astype(np.float32) for heads in (4, 2, 2)]
     mask = (rng.random((3, 21, 21)) < 0.5) | np.eye(21, dtype=bool)
@@ -137,8 +136,8 @@ def attention(_: str) -> str:
         swapped = (x.swapaxes(0, 1) for x in (queries, keys, values))
         return jax.nn.dot_product_attention(*swapped, mask=mask[None]).swapaxes(0, 1)  # type: ignore[call-overload]
 
-    def plain(queries: Array, keys: Array, values: Array, mask: Array) -> Array:
-        return plain_attention(queries, [KeyValues(keys, values)], mask)
+    def ours(queries: Array, keys: Array, values: Array, mask: Array) -> Array:
+        return attend(queries, [KeyValues(keys, values)], mask)
 
     @functools.partial(jax.jit, static_argnums=(0, 1))
     def results(kernel: Any, dtype: str) -> Array:
@@ -146,15 +145,11 @@ def attention(_: str) -> str:
         mixed, pull_back = jax.vjp(lambda *x: jax.vmap(kernel)(*x, mask), *cast)
         return jnp.hstack([x.ravel().astype(jnp.float32) for x in (mixed, *pull_back(mixed))])
 
-    kernels: Any = {"plain float32": (plain, 1e-4), "plain bfloat16": (plain, 0.05)}
-    if has_cudnn := can_fuse(jnp.zeros((1, 1, 16), jnp.bfloat16)):
-        kernels["cuDNN bfloat16"] = fused_attention, 0.05
+    bounds = {"float32": 1e-4, "bfloat16": 0.05}
     with jax.default_matmul_precision("highest"):
         wanted = results(reference, "float32")
         errors = {
-            name: np.linalg.norm(results(kernel, name.split()[1]) - wanted) / np.linalg.norm(wanted)
-            for name, (kernel, _) in kernels.items()
+            x: np.linalg.norm(results(ours, x) - wanted) / np.linalg.norm(wanted) for x in bounds
         }
     found = ", ".join(f"{name} {error:.0e}" for name, error in errors.items())
-    found = f"Relative errors: {found}" + ". There is no cuDNN kernel here" * (not has_cudnn)
-    return _verdict(all(errors[name] < most for name, (_, most) in kernels.items()), found)
+    return _verdict(all(errors[x] < bounds[x] for x in bounds), f"Relative errors: {found}")

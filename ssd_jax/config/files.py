@@ -13,14 +13,15 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from ssd_jax.config.rules import find_field, parse_value
-from ssd_jax.config.sections import SAMPLE_SETTINGS, Config
+from ssd_jax.config.sections import FOR_DRAFTS, SAMPLE_SETTINGS, Config
 from ssd_jax.utils.errors import InputError, explained
 from ssd_jax.utils.files import user_path
 
 # These fields' defaults give way to those of a pretrained model, a stored run or another field.
 _CONTEXTUAL_DEFAULTS = {
     "sample": tuple(SAMPLE_SETTINGS),
-    "diffusion": ("next_token_weight", "joint_projection"),
+    "diffusion": ("next_token_weight", "joint_projection", *FOR_DRAFTS),
+    "train": ("eval_samples",),
 }
 
 

@@ -206,7 +206,7 @@ class DiffusionConfig:
         "auto",
         NOISE,
         "dense noise is exact, and sparse is a faster approximation. "
-        f"auto is dense for a vocabulary of up to {DENSE_UP_TO} tokens, and on a TPU.",
+        f"auto is dense for a vocabulary of up to {DENSE_UP_TO} tokens.",
     )
     time_init: float = setting(0.1, NOT_NEGATIVE, "The time layer starts uniform within ± this.")
     schedule: str = setting("cosine", ANY, "The noise schedule: cosine, sqrt, or your own.")
@@ -221,6 +221,18 @@ class DiffusionConfig:
         ANY,
         "Train the joint projection, and a time for each position. Unless you set it, it is false "
         "with no next-token head, and a resumed run keeps its own.",
+    )
+    shift_labels: bool = setting(
+        False,
+        ANY,
+        "Predict each token from the position before it, as a causal model has learnt to. Unless "
+        "you set it, it is true for a frozen head with no joint projection, which only drafts.",
+    )
+    own_samples: bool = setting(
+        False,
+        ANY,
+        "Train on a frozen head's own continuations of the rows, which drafts must match. Its "
+        "default is as that of shift_labels, and a resumed run keeps its own of both.",
     )
 
 
@@ -320,7 +332,12 @@ class TrainConfig:
         500, POSITIVE, "Steps between evaluations: held-out loss and samples."
     )
     eval_rows: int = setting(512, POSITIVE, "Most held-out rows to score at each evaluation.")
-    eval_samples: int = setting(4, between(0, 1000), "Samples to draw at each evaluation.")
+    eval_samples: int = setting(
+        4,
+        between(0, 1000),
+        "Samples to draw at each evaluation. Unless you set it, it is 0 with shard_weights, since "
+        "sampling needs the whole model on each device.",
+    )
     checkpoint_every: int = setting(500, POSITIVE, "Steps between checkpoints.")
     keep_checkpoints: int = setting(
         3, POSITIVE, "Latest checkpoints to keep, besides the best one."
@@ -398,7 +415,10 @@ class SampleConfig:
         False, ANY, "SSD-LM: write the text that verify writes, at one token for each network call."
     )
     draft_length: int = setting(
-        7, between(1, 64), "SSD-LM: the drafted tokens that verify checks in one network call."
+        0,
+        between(0, 64),
+        "SSD-LM: the drafted tokens that verify checks in one network call. 0 chooses the "
+        "quickest, which may be none, from the device, the model and the batch.",
     )
     cfg_scale: float = setting(
         1.0, between(0, 100), "Classifier-free guidance: above 1, a response heeds its prompt more."
@@ -413,6 +433,25 @@ class SampleConfig:
         "ancestral",
         one_of("ancestral", "confidence"),
         "Masked: reveal the masks in a random order, or the most certain ones first.",
+    )
+    fast: bool = setting(
+        False,
+        ANY,
+        "For an SSD-LM with a bidirectional context, as published: turn on every approximation "
+        "that needs no retraining. It sets those of steps, placement, early_exit, noise, "
+        "refresh_every and shortlist that you don't give.",
+    )
+    refresh_every: int = setting(
+        1,
+        POSITIVE,
+        "SSD-LM: the steps between exact passes. Those between them reuse a bidirectional "
+        "context's keys and values, and any shortlist. Above 1, this is an approximation.",
+    )
+    shortlist: int = setting(
+        0,
+        NOT_NEGATIVE,
+        "SSD-LM: the likeliest tokens, whose logits are all that a step computes between exact "
+        "passes; 0 is all tokens. This is an approximation.",
     )
 
 
@@ -434,20 +473,26 @@ class Config:
 
 
 SECTIONS = tuple(each.name for each in dataclasses.fields(Config) if each.name != "custom")
-OF_DIFFUSION = "steps", "block_size", "placement", "noise", "early_exit", "transition", "tolerance"
+OF_DIFFUSION = (
+    *("steps", "block_size", "placement", "noise", "early_exit", "transition", "tolerance"),
+    *("fast", "refresh_every", "shortlist"),
+)
+FOR_DRAFTS = "shift_labels", "own_samples"
 SAMPLE_SETTINGS = {field.name: field for field in dataclasses.fields(SampleConfig)}
 
 
 def with_default_heads(
     config: Config, values: Mapping[str, Any], defaults: DiffusionConfig
 ) -> Config:
-    """Takes the head and the joint projection from `defaults`, unless `values` gave them."""
+    """Takes the settings of the head and its drafts from `defaults`, unless `values` gave them."""
     given = values.get("diffusion", {})
     weight = given.get("next_token_weight", defaults.next_token_weight)
     is_joint = given.get("joint_projection", defaults.joint_projection and weight > 0)
-    return updated(
-        config, {"diffusion": {"next_token_weight": weight, "joint_projection": is_joint}}
-    )
+    found = {"next_token_weight": weight, "joint_projection": is_joint}
+    only_drafts = config.model.freezes_head and weight > 0 and not is_joint
+    only_drafts &= config.model.family == "ssd-lm" and not config.data.prompt_column
+    found |= {x: given.get(x, getattr(defaults, x) and only_drafts) for x in FOR_DRAFTS}
+    return updated(config, {"diffusion": found})
 
 
 def _check_data(config: Config) -> None:
@@ -502,10 +547,13 @@ def _check_data(config: Config) -> None:
 def check_config(values: Mapping[str, Any]) -> Config:
     """Checks each field, and then the rules between fields that hold for every family."""
     config = updated(Config(), values)
-    has_head = config.diffusion.context == "causal"
-    config = with_default_heads(config, values, DiffusionConfig(next_token_weight=float(has_head)))
     if config.data.prompt_path and not config.data.prompt_column:  # which marks a model of pairs
         config = updated(config, {"data": {"prompt_column": "prompt"}})
+    weight = float(config.diffusion.context == "causal")
+    defaults = DiffusionConfig(next_token_weight=weight, shift_labels=True, own_samples=True)
+    config = with_default_heads(config, values, defaults)
+    if config.train.shard_weights and "eval_samples" not in values["train"]:
+        config = updated(config, {"train": {"eval_samples": 0}})
     _check_data(config)
     model, tokenizer = config.model, config.tokenizer
     refuse_conflicts(

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 from flax import struct
-from jaxtyping import Array, Bool
+from jaxtyping import Array, Bool, Int
 
 from ssd_jax.config.sections import Config
 from ssd_jax.data.dataset import read_text_data
@@ -20,7 +20,7 @@ from ssd_jax.guidance.gradient import BoundGuide, LogitGuidance, first_states
 from ssd_jax.guidance.lexical.constraints import build_constraint
 from ssd_jax.guidance.lexical.spacing import NewWord
 from ssd_jax.nn.weights import Weights
-from ssd_jax.protocols import Blocks, Codec, Context, ContextCache, EarlyExit, Guidance
+from ssd_jax.protocols import Blocks, Codec, Context, ContextCache, EarlyExit, Guidance, Step
 from ssd_jax.storage.architectures import Task
 from ssd_jax.storage.stored import StoredModel
 from ssd_jax.utils.errors import InputError
@@ -55,6 +55,13 @@ class BaseSampler(struct.PyTreeNode):
 
     def prefill(self, context: Context, earlier: ContextCache = None) -> ContextCache:
         return None
+
+    @property
+    def refresh_every(self) -> Int[Array, ""] | None:
+        return None
+
+    def refresh(self, cache: ContextCache, state: Any, step: Step) -> ContextCache:
+        return cache
 
     def settled(self, state: Any) -> Bool[Array, "batch block"] | None:
         return None

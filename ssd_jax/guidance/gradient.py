@@ -19,6 +19,7 @@ from ssd_jax.guidance.projection import TokenPrediction
 from ssd_jax.guidance.rules import Rule
 from ssd_jax.protocols import Blocks, Context, Step
 from ssd_jax.utils import backend
+from ssd_jax.utils.rows import update_rows
 
 log = logging.getLogger(__name__)
 
@@ -180,18 +181,14 @@ def on_due_rows(
     count = min(_ROWS_AT_ONCE_ON_A_CPU, len(is_due)) if is_cpu else len(is_due)
     # A classifier costs as much on padding as on text, so it gets a context cut close to size.
     sizes = sorted({max(capacity >> each, 1) for each in range(3 if guide.trims_context else 1)})
-    order = jnp.argsort(jnp.where(is_due, context.lengths, capacity + 1))
 
     def trimmed(size: int, blocks: Array, context: Context, state: State) -> State:
         return jax.vmap(update)(blocks, context._replace(tokens=context.tokens[:, :size]), state)
 
-    def update_some(number: Int[Array, ""], state: State) -> State:
-        chosen = jax.lax.dynamic_slice_in_dim(order, number * count, count)
-        fitting = ((context.lengths * is_due)[chosen].max() > jnp.array(sizes[:-1], int)).sum()
-        own = jax.tree.map(lambda x: x[chosen], (blocks, context, state))
-        new = jax.lax.switch(fitting, [functools.partial(trimmed, x) for x in sizes], *own)
-        places = jnp.where(is_due[chosen], chosen, len(is_due))
-        return jax.tree.map(lambda old, x: old.at[places].set(x, mode="drop"), state, new)
+    def update_some(inputs: tuple[Array, Context, Array], state: State) -> State:
+        *own, lengths = inputs
+        fitting = (lengths.max() > jnp.array(sizes[:-1], int)).sum()
+        return jax.lax.switch(fitting, [functools.partial(trimmed, x) for x in sizes], *own, state)
 
-    state = jax.tree.map(jnp.asarray, state)
-    return jax.lax.fori_loop(0, -(-is_due.sum() // count), update_some, state)
+    inputs = blocks, context, context.lengths * is_due
+    return update_rows(update_some, inputs, state, is_due, count, context.lengths)

@@ -88,6 +88,11 @@ class Joint(Protocol):
     def correction(self, position: Int[Array, ""], tokens: Int[Array, "batch block"]) -> Logits:
         """What the `tokens` before a position add to its logits. Later ones are not read."""
 
+    def at(
+        self, positions: Int[Array, " batch"], tokens: Int[Array, "batch block"]
+    ) -> tuple[Logits, Float[Array, " batch"]]:
+        """The corrected logits and the error at one position of each row, with no guidance."""
+
     def errors(self, tokens: Int[Array, "batch block"]) -> Float[Array, "batch block"]:
         """How far the distribution that gave each token is expected to be from the right one."""
 

@@ -9,7 +9,6 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from ssd_jax.config.sections import ModelConfig
 from ssd_jax.nn.adapters import Adaptable, Adapted
-from ssd_jax.nn.fused import can_fuse, fused_attention
 from ssd_jax.nn.layers import dropout, layer_norm, linear
 from ssd_jax.nn.rope import Rope, apply_rope
 from ssd_jax.utils import backend
@@ -78,15 +77,11 @@ class Attention(Adaptable):
             keys = apply_rope(keys, positions, config.max_length, Rope.of(config))
         own = KeyValues(keys, values)
         sources = [own] if cached is None else [cached, own]
-        if can_fuse(queries) and (dropout_key is None or not self.config.dropout):
-            joined = jax.tree.map(lambda *parts: jnp.concatenate(parts, axis=1), *sources)
-            mixed = fused_attention(queries, joined.keys, joined.values, mask[wanted])
-        else:
-            mixed = plain_attention(queries, sources, mask[wanted], config.dropout, dropout_key)
+        mixed = attend(queries, sources, mask[wanted], config.dropout, dropout_key)
         return self.mapped("output", jax.lax.collapse(mixed.swapaxes(0, 1), 1), of_wanted), own
 
 
-def plain_attention(
+def attend(
     queries: Float[Array, "heads wanted head_width"],
     sources: list[KeyValues],
     mask: Bool[Array, "wanted keys"],

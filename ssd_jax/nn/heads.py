@@ -20,6 +20,15 @@ class OutputHead(nnx.Module):
     ) -> Float[Array, "length vocab"]:
         return project(self.transform(hidden), word_table.T, self.config.dtype) + self.offsets[None]
 
+    def among(
+        self,
+        transformed: Float[Array, "length width"],
+        tokens: Int[Array, " n"],
+        rows: Float[Array, "n width"],
+    ) -> Float[Array, "length n"]:
+        """The logits of some `tokens`, given their rows of the table and `transform`'s result."""
+        return project(transformed, rows.T, self.config.dtype) + self.offsets[tokens][None]
+
     def losses(
         self,
         hidden: Float[Array, "length width"],

@@ -9,16 +9,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import struct
-from jaxtyping import ArrayLike, Int
+from jaxtyping import Array, ArrayLike, Bool, Int
 
 from ssd_jax import parallel
+from ssd_jax.nn.attention import KeyValues
 from ssd_jax.nn.padding import bucket, close_bucket
-from ssd_jax.protocols import NO_TOKEN, NOT_FINITE, Codec, Continuation, Guidance
+from ssd_jax.protocols import NO_TOKEN, NOT_FINITE, Codec, Context, Continuation, Guidance
 from ssd_jax.sampling.loop import Decoder, Limits, Rows, decode
 from ssd_jax.sampling.watching import Watcher, watched_by
 from ssd_jax.utils.errors import InputError
+from ssd_jax.utils.rows import rows_at_once, update_rows
 
-_SMALLEST_CACHE = 64
+_SMALLEST_CACHE, _SHORTEST_PROMPT = 64, 8
+_LEAST_BUSY = 0.75  # the share of a batch's rows at which the host refills it
 _COLUMNS = 8  # the fields of `Rows` that have one number for each row
 
 
@@ -26,12 +29,16 @@ def _write_in_order(writer: "Writer", wanted: Sequence[Continuation]) -> Iterato
     """Writes the continuations, and yields each as soon as those before it are finished too."""
     waiting = [_Row.begin(writer.codec, each) for each in wanted]
     by_length = sorted(waiting, key=lambda row: len(row.window))  # to waste little on padding
-    for first in range(0, len(by_length), writer.batch_size):
-        batch = Batch(writer, by_length[first : first + writer.batch_size])
+    while by_length:
+        batch = Batch(writer, by_length[: writer.batch_size])
+        del by_length[: writer.batch_size]
         while not batch.is_finished:
-            batch.write(writer.align_every)
-        while waiting and waiting[0].text.is_finished:
-            yield waiting.pop(0).text
+            # With no cache, a new row would pay for the padding of the oldest one's context.
+            refills = bool(by_length) and writer.decoder.caches_context
+            batch.write(writer.align_every, least_busy=_LEAST_BUSY * refills)
+            batch.refill(by_length if refills else [])
+            while waiting and waiting[0].text.is_finished:
+                yield waiting.pop(0).text
 
 
 class Writer(NamedTuple):
@@ -67,12 +74,16 @@ class _Arguments(struct.PyTreeNode):
     leaves: list[Any]
     structure: Any = struct.field(pytree_node=False)
 
+    def unflattened(self) -> tuple[Decoder, tuple[Guidance, ...]]:
+        return jax.tree.unflatten(self.structure, self.leaves)
+
 
 class _Table(struct.PyTreeNode):
     """`Rows` as one array, which moves between the host and a device in one transfer."""
 
     numbers: Int[ArrayLike, "batch columns"]
     capacity: int = struct.field(pytree_node=False)
+    used: int = struct.field(pytree_node=False, default=0)  # by the contexts to encode
 
     @property
     def rows(self) -> Rows:
@@ -81,13 +92,36 @@ class _Table(struct.PyTreeNode):
         return Rows(numbers[:, _COLUMNS:], *columns, stopped > 0, self.capacity)  # type: ignore[call-arg]
 
 
-def _begin(arguments: _Arguments, table: _Table) -> Any:
-    decoder, _ = jax.tree.unflatten(arguments.structure, arguments.leaves)
-    return decoder.begin(table.rows.context)
+def _begin(arguments: _Arguments, start: tuple[_Table, Bool[Array, " batch"], Any]) -> Any:
+    """Encodes the contexts of the new rows. With no earlier state, all are new."""
+    (decoder, _), (table, is_new, state) = arguments.unflattened(), start
+    context, count = table.rows.context, rows_at_once(len(is_new), table.used)
+
+    def begin(context: Context, _: Any = None) -> Any:
+        return _begin_unpadded(decoder, context, table.used)
+
+    return begin(context) if state is None else update_rows(begin, context, state, is_new, count)
+
+
+def _begin_unpadded(decoder: Decoder, context: Context, used: int) -> Any:
+    """Encodes only the `used` tokens, and pads their keys and values to the cache's capacity."""
+    if not (room := context.tokens.shape[1] - used):
+        return decoder.begin(context)
+
+    def padded(part: Any) -> Any:
+        if not isinstance(part, KeyValues):
+            return part
+        return KeyValues(*(jnp.pad(x, [(0, 0)] * (x.ndim - 2) + [(0, room), (0, 0)]) for x in part))
+
+    state = decoder.begin(context._replace(tokens=context.tokens[:, :used]))
+    state = jax.tree.map(padded, state, is_leaf=lambda part: isinstance(part, KeyValues))
+    wanted = jax.eval_shape(decoder.begin, context)
+    is_whole = jax.tree.map(jnp.shape, state) == jax.tree.map(jnp.shape, wanted)
+    return state if is_whole else decoder.begin(context)  # a user's cache may be of any kind
 
 
 def _decode(arguments: _Arguments, limits: Limits, start: tuple[_Table, Any, Any]) -> Any:
-    (decoder, guidance), table = jax.tree.unflatten(arguments.structure, arguments.leaves), start[0]
+    (decoder, guidance), table = arguments.unflattened(), start[0]
     rows, *states = decode(decoder, guidance, limits, (table.rows, *start[1:]))
     tokens, *columns = jax.tree.leaves(rows)
     return table.replace(numbers=jnp.column_stack([*columns, tokens])), *states
@@ -103,9 +137,7 @@ class Batch:
         self._writer, self._capacity = writer, 0
         self._arguments = _Arguments(*jax.tree.flatten((writer.decoder, writer.guidance)))
         self._rows = [x if isinstance(x, _Row) else _Row.begin(writer.codec, x) for x in rows]
-        prompts = np.resize([row.text.prompt for row in self._rows], writer.batch_size)
-        states = jax.tree.map(lambda x: x[prompts], writer.guidance_states)
-        self._state, self._guidance_states = None, parallel.split_rows(states)
+        self._state, self._guidance_states = None, self._first_guidance_states()
 
     @property
     def texts(self) -> list[Continuation]:
@@ -116,18 +148,34 @@ class Batch:
         return all(row.text.is_finished for row in self._rows)
 
     def write(
-        self, tokens: int | Sequence[int] | None = None, steps: tuple[int, int] | None = None
+        self,
+        tokens: int | Sequence[int] | None = None,
+        steps: tuple[int, int] | None = None,
+        least_busy: float = 0.0,
     ) -> None:
-        """Writes so many more tokens of each row, or takes only some `steps` of the next block."""
+        """Writes so many more tokens of each row, or takes only some `steps` of the next block.
+
+        With `least_busy`, it returns as soon as no more than that share of the rows is writing.
+        """
         writer, decoder = self._writer, self._writer.decoder
         more = writer.codec.max_new_tokens if tokens is None else tokens
         pauses = np.add([len(row.text.tokens) for row in self._rows], more).tolist()
         while any(is_due := [self._is_due(*x) for x in zip(self._rows, pauses, strict=True)]):
-            self._call(is_due, pauses, steps or (0, decoder.steps))
-            if steps:
+            self._call(is_due, pauses, steps or (0, decoder.steps), least_busy)
+            if steps or least_busy:
                 break
         if self.is_finished:
             writer.inspect(self._guidance_states)
+
+    def refill(self, queue: list[_Row]) -> None:
+        """Moves rows from the front of `queue` into the places of those that have finished."""
+        is_new = np.zeros(self._writer.batch_size, bool)
+        for index, row in enumerate(self._rows):
+            if queue and row.text.is_finished:
+                self._rows[index], is_new[index] = queue.pop(0), True
+        if is_new.any() and self._writer.guidance:
+            both = self._first_guidance_states(), self._guidance_states
+            self._guidance_states = parallel.select_rows(is_new, *both)
 
     def take(self, parents: Sequence[int | None]) -> None:
         """Gives each row the text and the state of its parent, or leaves it idle if it has none.
@@ -146,11 +194,17 @@ class Batch:
             both = parallel.take_rows((self._state, self._guidance_states), sources)
             self._state, self._guidance_states = both
 
+    def _first_guidance_states(self) -> tuple[Any, ...]:
+        prompts = np.resize([row.text.prompt for row in self._rows], self._writer.batch_size)
+        return parallel.split_rows(jax.tree.map(lambda x: x[prompts], self._writer.guidance_states))
+
     @staticmethod
     def _is_due(row: _Row, pause: int) -> bool:
         return not row.text.is_finished and len(row.text.tokens) < pause
 
-    def _call(self, is_due: list[bool], pauses: list[int], steps: tuple[int, int]) -> None:
+    def _call(
+        self, is_due: list[bool], pauses: list[int], steps: tuple[int, int], least_busy: float
+    ) -> None:
         writer, codec = self._writer, self._writer.codec
         self._encode(is_due, pauses)
         table = self._table(pauses)
@@ -158,7 +212,7 @@ class Batch:
         stops = np.array(codec.stop_tokens or [NO_TOKEN], np.int32)
         with watched_by(writer.watcher, self.texts) as watcher:
             numbers = np.uint32(writer.seed), np.int32(codec.max_new_tokens), stops, np.array(steps)
-            shared = self._arguments, Limits(*numbers, watcher)
+            shared = self._arguments, Limits(*numbers, watcher, np.float32(least_busy))
             start = parallel.split_rows(table), self._state, self._guidance_states
             after, self._state, self._guidance_states = _mapped(_decode, True)(shared, start)
             rows, after = table.rows, parallel.join_rows(after).rows
@@ -184,10 +238,15 @@ class Batch:
         is_new = [x and not row.is_encoded for row, x in zip(self._rows, is_due, strict=True)]
         if not any(is_new):
             return
-        new = _mapped(_begin)((self._arguments,), parallel.split_rows(self._table(pauses)))
-        if any(row.is_encoded and not row.text.is_finished for row in self._rows):
-            new = parallel.select_rows(np.resize(is_new, self._writer.batch_size), new, self._state)
-        self._state = new
+        table, size = self._table(pauses), self._writer.batch_size
+        longest = table.rows.lengths[np.flatnonzero(is_new)].max().item()
+        used = min(bucket(max(longest, _SHORTEST_PROMPT)), self._capacity)
+        keeps = any(row.is_encoded and not row.text.is_finished for row in self._rows)
+        own = parallel.split_rows(
+            (table.replace(used=used), np.pad(is_new, (0, size - len(is_new))))
+        )
+        start = *own, self._state if keeps else None
+        self._state = _mapped(_begin)((self._arguments,), start)
         for row in due:
             row.is_encoded = True
 

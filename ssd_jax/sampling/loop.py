@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Protocol, Self
 import jax
 import jax.numpy as jnp
 from flax import struct
-from jaxtyping import Array, ArrayLike, Bool, Int, Key, UInt32
+from jaxtyping import Array, ArrayLike, Bool, Float, Int, Key, UInt32
 
 from ssd_jax.protocols import NO_TOKEN, NOT_FINITE, Blocks, Context, Guidance, Step
 
@@ -19,6 +19,7 @@ class Limits(NamedTuple):
     stop_tokens: Int[ArrayLike, " stops"]
     steps: Int[ArrayLike, "2"]  # the range of a block's steps to take; less than all is a pause
     watcher: Int[ArrayLike, ""] | None = None  # with None, the program never calls the host
+    least_busy: Float[ArrayLike, ""] = 0.0  # it returns once no more than this share of rows is due
 
 
 class Rows(struct.PyTreeNode):
@@ -144,4 +145,6 @@ def decode(
         state, rows, guided = decoder.advance(state, rows, Guided(guidance, states), limits)
         return rows, state, guided.states
 
-    return jax.lax.while_loop(lambda x: x[0].is_due.any(), advance, start)
+    is_due = start[0].is_due
+    fewest = jnp.minimum(limits.least_busy * len(is_due), jnp.maximum(is_due.sum() - 1, 0))
+    return jax.lax.while_loop(lambda x: x[0].is_due.sum() > fewest, advance, start)

@@ -13,6 +13,7 @@ import numpy as np
 from ssd_jax import parallel
 from ssd_jax.families.family import Model
 from ssd_jax.protocols import Context, Continuation, Sample
+from ssd_jax.sampling.decoders.next_token import draft_length_of
 from ssd_jax.sampling.loop import Limits, Rows, decode
 from ssd_jax.sampling.plan import Plan, make_plan
 from ssd_jax.sampling.search.driver import find
@@ -59,6 +60,8 @@ def samples_of(plan: Plan, skip: int = 0, watcher: Watcher | None = None) -> Ite
 
 def _sample(plan: Plan, text: Continuation, passed: bool | None) -> Sample:
     info = {"decoder": plan.writer.decoder.name, "attempts": text.attempts, "passed": passed}
+    if info["decoder"] == "verified":
+        info["draft_length"] = draft_length_of(plan.writer.decoder)
     trajectory = trajectory_of(text, plan.model.tokenizer) if plan.request.trajectory else None
     sample = plan.writer.codec.decode(text)
     if -np.inf in text.scores.values():

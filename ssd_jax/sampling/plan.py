@@ -28,7 +28,8 @@ from ssd_jax.nn.precision import with_matrices_as
 from ssd_jax.sampling.batching import Writer
 from ssd_jax.sampling.decoders.classifier_free import ClassifierFree
 from ssd_jax.sampling.decoders.diffusion import Diffusion
-from ssd_jax.sampling.decoders.next_token import NextToken
+from ssd_jax.sampling.decoders.draft_length import quickest_draft
+from ssd_jax.sampling.decoders.next_token import NextToken, draft_length_of
 from ssd_jax.sampling.infilling import Infiller
 from ssd_jax.sampling.loop import Decoder
 from ssd_jax.sampling.request import SearchRequest, check_request
@@ -186,15 +187,21 @@ def _decoder(model: Model, settings: SampleConfig, pause: int | None, rows: int)
     family, classifier_free = model.family, ClassifierFree()
     if settings.cfg_scale != 1 and family.continues_text:  # any other applies it by itself
         classifier_free = ClassifierFree(jnp.float32(settings.cfg_scale), model.tokenizer.start_id)
+    own_rows = -(-rows // jax.device_count())
     if not _chooses_head(model, settings) and (sampler := family.sampler(model, settings)):
+        quicker = for_few_positions(model.network, own_rows * sampler.block_size)
+        if quicker is not model.network:
+            sampler = family.sampler(dataclasses.replace(model, network=quicker), settings)
         return Diffusion(sampler, classifier_free, bool(pause and pause < sampler.block_size))
 
-    length = settings.draft_length if settings.verify and _chooses_head(model, settings) else 0
+    verifies = settings.verify and _chooses_head(model, settings)
+    length = (settings.draft_length or quickest_draft(model, own_rows)) if verifies else 0
     length = min(length, pause - 1) if pause else length  # no draft is accepted past a pause
-    positions = -(-rows // jax.device_count()) * (2 * (length + 1) if length else 1)
+    positions = own_rows * (2 * (length + 1) if length else 1)
     model = dataclasses.replace(model, network=for_few_positions(model.network, positions))
     drafts, projection = family.drafts(model) if length else None, GumbelProjection.create(settings)
-    return NextToken(family.next_token_model(model), projection, drafts, length, classifier_free)
+    network, name = family.next_token_model(model), "verified" if verifies else "next_token"
+    return NextToken(network, projection, drafts, length, classifier_free, name)
 
 
 def _writer(model: Model, request: Request, stages: Sequence[Stage], of_loop: Request) -> Writer:
@@ -222,7 +229,7 @@ def _writer(model: Model, request: Request, stages: Sequence[Stage], of_loop: Re
         seed=request.seed,
         batch_size=rows,
         # Drafts let rows drift apart, and a classifier costs least when it runs for all at once.
-        align_every=period if period > 1 and decoder.name == "verified" else None,
+        align_every=period if period > 1 and draft_length_of(decoder) else None,
         inspect=GradientCheck(request.guides),
     )
 

@@ -14,6 +14,14 @@ def with_reader_version(run: Mapping[str, Any]) -> Mapping[str, Any]:
     return {**run, "config": {**run["config"], "data": data}}
 
 
+def with_chosen_drafts(config: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Before `fast` was a setting, a draft's default length was 7. It changes no text."""
+    sample = config.get("sample", {})
+    if "fast" in sample or sample.get("draft_length") != 7:
+        return config
+    return {**config, "sample": {**sample, "draft_length": 0}}
+
+
 def with_todays_names(arrays: Mapping[str, Any]) -> dict[str, Any]:
     """Before version 4, a checkpoint nests Muon's state beside that of an idle AdamW."""
     muon = "inner_states.muon.inner_state."

@@ -17,6 +17,7 @@ from ssd_jax.config.sections import (
 )
 from ssd_jax.data.tokenizer import Tokenizer
 from ssd_jax.parallel import own_shards
+from ssd_jax.storage import migrations
 from ssd_jax.utils.errors import InputError
 
 FORMAT_VERSION = 3
@@ -54,7 +55,8 @@ def read_header(
         )
     # A record that doesn't name the head, or the joint projection, is of a model without it.
     lacking = DiffusionConfig(next_token_weight=0.0, joint_projection=False)
-    config = with_default_heads(check_config(about["config"]), about["config"], lacking)
+    values = migrations.with_chosen_drafts(about["config"])
+    config = with_default_heads(check_config(values), values, lacking)
     optimizer = about["config"].get("optimizer", {})
     if optimizer.get("name") == "muon" and "muon_panel" not in optimizer:
         config = updated(config, {"optimizer": {"muon_panel": WHOLE_MATRICES}})

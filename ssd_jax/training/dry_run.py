@@ -99,3 +99,9 @@ def report(config: Config) -> Iterator[str]:
         f"{_gigabytes(kept)} is the state and the batch. "
         f"This is the {backend.platform().upper()} compiler's plan."
     )
+    if layout.is_sharded and (train.eval_samples or train.best_by != "loss"):
+        whole = sum(x.size * x.dtype.itemsize for x in state.weights.values())
+        yield (
+            f"Memory per device while an evaluation samples: at least {_gigabytes(kept + whole)}, "
+            "since that gathers the whole model."
+        )

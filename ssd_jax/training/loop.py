@@ -225,6 +225,8 @@ class Trainer:
             texts = _texts(model(), prompts)
         elif count and family.writes_text:
             texts = _texts(model(), [""], count)
+        if self.layout.is_sharded and not texts:  # a diagnosis may need all the weights too
+            return {}
         for warning in family.diagnose(model, texts):
             log.warning("Step %d: %s", step, warning)
         if prompts:

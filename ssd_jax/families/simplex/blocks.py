@@ -130,7 +130,7 @@ class BlockDraws:
         self, targets: Int[Array, "blocks block"], t: Int[Array, "blocks block"], key: PRNGKeyArray
     ) -> Noisy:
         scale = self.diffusion.simplex_scale
-        if sparse.draws_sparse(self.diffusion.noise, self.vocab_size):
+        if sparse.is_sparse(self.diffusion.noise, self.vocab_size):
             keys = jax.random.split(key, len(t))
             return sparse.noised(targets, t, self.levels, scale, self.vocab_size, keys)
         clean = to_simplex(one_hot(targets, self.vocab_size), scale)

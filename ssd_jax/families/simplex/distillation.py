@@ -1,4 +1,4 @@
-"""The two losses that teach the drafter to predict what the next-token head predicts."""
+"""Teaches the drafter to predict what the next-token head predicts: two losses, and its samples."""
 
 from typing import NamedTuple
 
@@ -11,11 +11,35 @@ from optax.losses import kl_divergence_with_log_targets
 from ssd_jax.families.simplex.blocks import NoisedBlocks
 from ssd_jax.families.simplex.drafter import TRAINED_LENGTH, tokens_before
 from ssd_jax.families.simplex.network import Denoiser
+from ssd_jax.guidance.projection import Projection
+from ssd_jax.nn.attention import Cache
 from ssd_jax.protocols import WeightedSum
 
 _KL_WEIGHT = 0.3
 _HEAD_SHARE = 0.8  # of the joint projection's target; the rest is the true token
 _SURVIVAL = 0.75  # about the chance that a drafted token is accepted, and so that the next counts
+
+
+def own_sample(
+    network: Denoiser,
+    tokens: Int[Array, " window"],
+    length: Int[Array, ""],
+    projection: Projection,
+    key: PRNGKeyArray,
+) -> Int[Array, " window"]:
+    """Keeps up to a quarter of a text as a prompt, and has the head write the rest."""
+    network, keys = jax.lax.stop_gradient(network), jax.random.split(key, len(tokens))
+    kept = jax.random.randint(keys[0], (), 1, length // 4 + 2)
+
+    def write(before: tuple[Array, Cache], place: Int[Array, ""]) -> tuple:
+        text, cache = before
+        hidden, cache = network.extend(cache, text[place - 1][None], place - 1)
+        drawn = projection(network.logits(hidden)[0], keys[place]).tokens
+        token = jnp.where((kept <= place) & (place < length), drawn, text[place])
+        return (text.at[place].set(token), cache), None
+
+    empty = jax.tree.map(jnp.zeros_like, jax.eval_shape(network.encode_causally, tokens)[1])
+    return jax.lax.scan(write, (tokens, empty), jnp.arange(1, len(tokens)))[0][0]
 
 
 def draft_loss(
@@ -31,10 +55,10 @@ def draft_loss(
     """The drafter's distance from the head, on drafts that follow the row's own tokens.
 
     The distance is the total variation, which rejections follow, plus some KL divergence.
-    It changes no other weight.
+    It reaches other weights only through `block`.
     `clean` has the row's causal states, `block` those of pure noise after `tokens[first:start]`.
     """
-    frozen, clean, block = jax.lax.stop_gradient((network, clean, block))
+    frozen, clean = jax.lax.stop_gradient((network, clean))
     reached = _SURVIVAL ** np.arange(TRAINED_LENGTH, dtype=np.float32)
 
     def of_draft(lag: Int[Array, ""]) -> WeightedSum:

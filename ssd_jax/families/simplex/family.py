@@ -6,11 +6,12 @@ from collections.abc import Sequence
 
 from flax import nnx
 
-from ssd_jax.config.rules import changed_fields, refuse_conflicts
+from ssd_jax.config.rules import changed_fields, refuse_conflicts, updated
 from ssd_jax.config.sections import OF_DIFFUSION, Config, SampleConfig
 from ssd_jax.families.base import TextFamily
 from ssd_jax.families.family import Model, Request, TrainingStart
 from ssd_jax.families.simplex.drafts import DiffusionDrafts
+from ssd_jax.families.simplex.fast import FastSampler, fast_settings
 from ssd_jax.families.simplex.joint import JointSampler
 from ssd_jax.families.simplex.network import Denoiser
 from ssd_jax.families.simplex.objective import SimplexObjective
@@ -29,7 +30,7 @@ from ssd_jax.utils.errors import InputError
 log = logging.getLogger(__name__)
 
 # The settings of the steps that take a whole block through the same levels of noise.
-_OF_ONE_TIME = "placement", "noise", "early_exit", "transition"
+_OF_ONE_TIME = "placement", "noise", "early_exit", "transition", "refresh_every", "shortlist"
 _WHY_NO_HEAD = (
     "this SSD-LM has no next-token head, since its diffusion.next_token_weight is 0. To add one, "
     "train a new run with a causal context, a weight above 0, and this model as model.init_from."
@@ -87,6 +88,15 @@ class SimplexFamily(TextFamily):
         check_block_size("diffusion.block_size", diffusion.block_size, config.model.max_length)
         if config.model.freezes_head and diffusion.next_token_weight not in (0, 1):
             raise InputError("The head is frozen, so diffusion.next_token_weight is 1, or else 0.")
+        if diffusion.own_samples and not (
+            config.model.freezes_head and diffusion.next_token_weight
+        ):
+            raise InputError(
+                "diffusion.own_samples is for a frozen head, which needs model.adapter_rank above "
+                "0 and model.adapt_context=false. To learn your own text, set it to false."
+            )
+        if diffusion.own_samples and config.data.prompt_column:
+            raise InputError("To train on pairs, set diffusion.own_samples=false.")
         if diffusion.all_blocks and diffusion.context == "bidirectional":
             raise InputError(
                 "A bidirectional context would show the blocks their own tokens. "
@@ -111,8 +121,17 @@ class SimplexFamily(TextFamily):
     def check_settings(self, config: Config, settings: SampleConfig) -> None:
         check_block_size("block_size", settings.block_size, config.model.max_length)
         is_sparse, is_joint = settings.noise == "sparse", _projection(config, settings) == "joint"
+        is_causal, refreshes = config.diffusion.context == "causal", settings.refresh_every > 1
         refuse_conflicts(
             {
+                "fast is for a model with a bidirectional context, such as the published one. This "
+                "one's context is cached exactly.": settings.fast and is_causal,
+                "This model's context is cached exactly, so refresh_every needs a shortlist.": (
+                    refreshes and is_causal and not settings.shortlist
+                ),
+                "A shortlist serves the steps between exact passes. Set refresh_every above 1.": (
+                    settings.shortlist and not (refreshes or settings.fast)
+                ),
                 "This model has no joint projection. To add one, train a new run with it as "
                 "model.init_from.": is_joint and not config.diffusion.joint_projection,
                 "Set verify or next_token, not both.": settings.verify and settings.next_token,
@@ -145,6 +164,12 @@ class SimplexFamily(TextFamily):
                 f"tolerance is for the joint projection, and this one is {projection}."
             )
         settings = dataclasses.replace(request.settings, projection=projection)
+        if settings.shortlist >= (size := model.tokenizer.vocab_size):
+            raise InputError(f"shortlist must be less than the vocabulary's {size:,} tokens.")
+        if settings.fast:
+            own = updated(settings, {"placement": model.config.sample.placement})
+            quick = fast_settings(own, size)
+            settings = updated(settings, {k: x for k, x in quick.items() if k not in request.named})
         return super().check_request(model, dataclasses.replace(request, settings=settings))
 
     def network(self, config: Config, vocab_size: int, rngs: nnx.Rngs) -> nnx.Module:
@@ -181,6 +206,10 @@ class SimplexFamily(TextFamily):
             raise InputError(
                 f"To start from {config.model.init_from}, set diffusion.simplex_scale={scale}."
             )
+        if theirs.model.family == self.name and theirs.diffusion.shift_labels != (
+            config.diffusion.shift_labels
+        ):
+            log.warning("diffusion.shift_labels differs from the base's, so denoising starts anew.")
         if not config.model.adapter_rank:
             weights = {"simplex_table": weights["word_table"]} | weights  # only an SSD-LM has one
         if not config.diffusion.self_conditioning:
@@ -191,8 +220,10 @@ class SimplexFamily(TextFamily):
         return weights
 
     def sampler(self, model: Model, settings: SampleConfig) -> Sampler:
-        is_joint = _projection(model.config, settings) == "joint"
-        return (JointSampler if is_joint else SimplexSampler).create(model.network, settings)
+        if _projection(model.config, settings) == "joint":
+            return JointSampler.create(model.network, settings)
+        kind = FastSampler if settings.refresh_every > 1 else SimplexSampler
+        return kind.create(model.network, settings)
 
     def drafts(self, model: Model) -> Drafts:
         return DiffusionDrafts(model.network, model.network.pure_noise())

@@ -45,11 +45,16 @@ class BlockJoint(NamedTuple):
     def correction(
         self, position: Int[Array, ""], tokens: Int[Array, "batch block"]
     ) -> Float[Array, "batch vocab"]:
+        return self.at(jnp.full(len(tokens), position), tokens)[0] - self.separate[:, position]
+
+    def at(
+        self, positions: Int[Array, " batch"], tokens: Int[Array, "batch block"]
+    ) -> tuple[Float[Array, "batch vocab"], Float[Array, " batch"]]:
         text = jnp.hstack([self.recent, tokens])
-        before = jax.lax.dynamic_slice_in_dim(text, position, TOKENS_SEEN, axis=1)
-        place = jax.tree.map(lambda x: x[:, position], self.places)
-        hidden, _ = self.network.drafter(place, self.network.word_table[before])
-        return self.network.logits(hidden) - self.separate[:, position]
+        before = jax.vmap(tokens_before)(text, TOKENS_SEEN + positions[:, None])[:, 0]
+        place = jax.tree.map(lambda x: x[jnp.arange(len(tokens)), positions], self.places)
+        hidden, log_error = self.network.drafter(place, self.network.word_table[before])
+        return self.network.logits(hidden), jnp.exp(log_error)
 
     def errors(self, tokens: Int[Array, "batch block"]) -> Float[Array, "batch block"]:
         places, text = TOKENS_SEEN + jnp.arange(tokens.shape[1]), jnp.hstack([self.recent, tokens])
@@ -113,6 +118,8 @@ class JointSampler(BaseSampler):
         return TokenPrediction(logits, time, self.projection, keys, joint=joint)
 
     def transition(self, state: JointState, prediction: TokenPrediction, step: Step) -> JointState:
+        if not step.is_watched:
+            return self._draw_what_settles(state, prediction, step)
         tokens = jnp.where(state.tokens == NOT_FINITE, NOT_FINITE, prediction.choose().tokens)
         given = jnp.zeros_like(state.settled) if prediction.given is None else prediction.given
         is_open, steps_left = ~state.settled & ~given, self.steps - step.number
@@ -123,6 +130,38 @@ class JointSampler(BaseSampler):
         # A draw that was made before the network saw a template's words is only a stand-in.
         is_blind = (given & ~state.settled).any(axis=1, keepdims=True) & (steps_left > 1)
         return JointState(tokens, ~is_open | (settles & ~is_blind) | (tokens == NOT_FINITE))
+
+    def _draw_what_settles(
+        self, state: JointState, prediction: TokenPrediction, step: Step
+    ) -> JointState:
+        """Settles the same tokens, but stops drawing at a row's first token that stays open.
+
+        With no template, the settled positions are always the block's first ones.
+        """
+        size, rows, first = (
+            self.block_size,
+            jnp.arange(len(state.tokens)),
+            state.settled.sum(axis=1),
+        )
+        fewest = -(-(size - first) // (self.steps - step.number))
+
+        def add(before: tuple[Array, Array, Array, Array]) -> tuple[Array, Array, Array, Array]:
+            tokens, count, total, goes_on = before
+            position = jnp.minimum(count, size - 1)
+            logits, error = prediction.joint.at(position, tokens)  # type: ignore[union-attr]
+            drawn = jax.vmap(self.projection)(logits, prediction.keys[rows, position]).tokens
+            drawn = jnp.where(jnp.isfinite(logits.sum(axis=1)), drawn, NOT_FINITE)
+            total += error
+            goes_on &= (total <= self.tolerance) | (count < first + fewest)
+            tokens = tokens.at[rows, jnp.where(goes_on, position, size)].set(drawn, mode="drop")
+            count += goes_on
+            # Errors only add up, so a row that is past its tolerance needs no look at the next one.
+            may_settle = (total <= self.tolerance) | (count < first + fewest)
+            return tokens, count, total, goes_on & may_settle & (count < size)
+
+        start = state.tokens, first, jnp.zeros(len(rows)), (first < size) & step.is_writing
+        tokens, count, *_ = jax.lax.while_loop(lambda x: x[3].any(), add, start)
+        return JointState(tokens, jnp.arange(size)[None] < count[:, None])
 
     def tokens(self, state: JointState) -> Int[Array, "batch block"]:
         return state.tokens

@@ -100,6 +100,8 @@ class Denoiser(nnx.Module):
 
         Returns the states of both, and the cache with the clean tokens added.
         """
+        block_size = embedded.shape[1]
+        starts, embedded = self._shifted(tokens, starts, embedded)
         length, size = len(tokens), embedded.shape[1]
         noisy = (starts[:, None] + jnp.arange(size)[None, :]).ravel()
         positions = cached + jnp.hstack([jnp.arange(length), noisy])
@@ -115,7 +117,18 @@ class Denoiser(nnx.Module):
 
         new = jax.tree.map(lambda part: part[:, :length], new)
         cache = new if cache is None else write_cache(cache, new, cached, hidden)
-        return hidden[:length], hidden[length:].reshape(embedded.shape), cache
+        return hidden[:length], hidden[length:].reshape(embedded.shape)[:, :block_size], cache
+
+    def _shifted(
+        self,
+        tokens: Int[Array, " length"],
+        starts: Int[Array, " blocks"],
+        embedded: Float[Array, "blocks block width"],
+    ) -> tuple[Int[Array, " blocks"], Float[Array, "blocks read width"]]:
+        """With shifted labels, a block opens with the token before it, which predicts its first."""
+        if not self.diffusion.shift_labels:
+            return starts, embedded
+        return starts - 1, jnp.hstack([self.word_table[tokens[starts - 1]][:, None], embedded])
 
     @property
     def _simplex_rows(self) -> Float[Array, "vocab width"]:
@@ -146,6 +159,20 @@ class Denoiser(nnx.Module):
         With a bidirectional context, there must be only one block. `packed` has the positions of
         a row of pairs, in which a block sees only its own pair.
         """
+        return self.read_blocks(context, cache, starts, embedded, dropout_key, packed)[0]
+
+    def read_blocks(
+        self,
+        context: Int[Array, " capacity"],
+        cache: Cache | None,
+        starts: Int[Array, " blocks"],
+        embedded: Float[Array, "blocks block width"],
+        dropout_key: PRNGKeyArray | None = None,
+        packed: Int[Array, " window"] | None = None,
+    ) -> tuple[Float[Array, "blocks block width"], Cache]:
+        """As calling the network, but it also returns the context's keys and values."""
+        predicted = embedded.shape[1]
+        starts, embedded = self._shifted(context, starts, embedded)
         block_size, capacity = embedded.shape[1], len(context)
         x = embedded.reshape(-1, self.model.width)
         own_starts = starts if packed is None else packed[starts]
@@ -166,8 +193,9 @@ class Denoiser(nnx.Module):
             mask = jnp.vstack([context_mask, mask])
 
         wanted, adapted = slice(-noisy_count, None), self.adapted(len(x) - noisy_count, noisy_count)
-        hidden, _ = self.transformer(x, positions, mask, cache, dropout_key, wanted, adapted)
-        return hidden.reshape(embedded.shape)
+        hidden, new = self.transformer(x, positions, mask, cache, dropout_key, wanted, adapted)
+        cache = cache or jax.tree.map(lambda part: part[:, :capacity], new)
+        return hidden.reshape(embedded.shape)[:, :predicted], cache
 
     def embed(
         self,

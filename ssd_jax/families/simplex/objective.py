@@ -9,8 +9,9 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 from ssd_jax.config.sections import Config
 from ssd_jax.families.losses import custom_loss
 from ssd_jax.families.simplex.blocks import BlockDraws, NoisedBlocks
-from ssd_jax.families.simplex.distillation import draft_loss, joint_losses
+from ssd_jax.families.simplex.distillation import draft_loss, joint_losses, own_sample
 from ssd_jax.families.simplex.network import Denoiser, Feedback
+from ssd_jax.guidance.projection import Projection
 from ssd_jax.nn.attention import Cache
 from ssd_jax.nn.layers import split_key
 from ssd_jax.protocols import Example, LossInputs, WeightedSum
@@ -36,12 +37,16 @@ class SimplexObjective:
         self.diffusion, self.custom_loss = config.diffusion, custom_loss(config)
         self.draws, self.is_head_frozen = BlockDraws(config, vocab_size), config.model.freezes_head
         self.levels, self.longest_context = self.draws.levels, self.draws.longest_context
+        self._sample = config.sample
 
     def loss(
         self, network: Denoiser, example: Example, key: PRNGKeyArray, training: bool
     ) -> dict[str, WeightedSum]:
         tokens, length, packed = example.tokens, example.length, example.positions
         noise_key, dropout_key = jax.random.split(key)
+        if self.diffusion.own_samples and training:
+            projection, sample_key = Projection.create(self._sample), jax.random.fold_in(key, 3)
+            tokens = own_sample(network, tokens, length, projection, sample_key)
         scored = (jnp.arange(len(tokens)) < length) & example.loss_mask
         if packed is None:
             possible_starts = jnp.clip(length - 1, 0, self.longest_context)
@@ -64,7 +69,8 @@ class SimplexObjective:
         start, first, draft_key = blocks.starts[-1], blocks.firsts[-1], jax.random.fold_in(key, 2)
         own = scored if packed is None else scored & (jnp.arange(len(packed)) - packed == first)
         draft = draft_loss(network, tokens, own, clean, pure, first, start, draft_key)
-        denoising, added = totals["loss"], _DRAFT_WEIGHT * _only_gradient(draft.sum)
+        draft_weight = 1 if self.is_head_frozen else _DRAFT_WEIGHT
+        denoising, added = totals["loss"], draft_weight * _only_gradient(draft.sum)
         totals |= {"loss_denoising": denoising, "loss_draft": draft}
         if not (self.is_head_frozen and training):  # a frozen head's loss is only reported
             losses = jnp.where(scored[1:], network.losses(clean, tokens[1:]), 0)
@@ -131,12 +137,20 @@ class SimplexObjective:
         time = jnp.asarray(self.levels.time)[blocks.t]
         embedded = network.embed(blocks.noisy, time, network.mean_row())
 
-        # One pass with no gradient serves both self-conditioning and the drafter.
-        count = self.draws.most_fed_back(len(embedded))
-        starts, unfed = blocks.starts[:count], embedded[:count]
-        if has_head:
-            noise = jnp.broadcast_to(network.pure_noise(), embedded[:1].shape)
-            starts, unfed = jnp.append(starts, blocks.starts[-1]), jnp.vstack([unfed, noise])
+        # One pass with no gradient serves both self-conditioning and the drafter. But drafts are
+        # what a frozen head's adapters are for, so there the drafter's block has a gradient.
+        count, size = self.draws.most_fed_back(len(embedded)), len(embedded)
+        noise = jnp.broadcast_to(network.pure_noise(), embedded[:1].shape)
+
+        def with_noise(starts: Array, embedded: Array, is_wanted: bool) -> tuple[Array, Array]:
+            if not is_wanted:
+                return starts, embedded
+            return jnp.append(starts, blocks.starts[-1]), jnp.vstack([embedded, noise])
+
+        trains_noise = has_head and self.is_head_frozen
+        starts, unfed = with_noise(
+            blocks.starts[:count], embedded[:count], has_head and not trains_noise
+        )
         if len(starts):
             frozen, frozen_cache, unfed = jax.lax.stop_gradient((network, cache, unfed))
             first = frozen(context, frozen_cache, starts, unfed, None, packed)
@@ -146,9 +160,9 @@ class SimplexObjective:
             embedded = embedded.at[:count].add(
                 jnp.where(blocks.fed_back[:count, None, None], fed, 0)
             )
-        return States(
-            network(context, cache, blocks.starts, embedded, block_key, packed), clean, pure
-        )
+        starts, embedded = with_noise(blocks.starts, embedded, trains_noise)
+        hidden = network(context, cache, starts, embedded, block_key, packed)
+        return States(hidden[:size], clean, hidden[-1] if trains_noise else pure)
 
 
 def _only_gradient(loss: Float[Array, ""]) -> Float[Array, ""]:

@@ -1,7 +1,7 @@
 """The paper's reverse process: predict the logits, project them, and noise them again."""
 
 import math
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +10,7 @@ from flax import struct
 from jaxtyping import Array, Float, Int, Key
 
 from ssd_jax.config.sections import SampleConfig
+from ssd_jax.families.base import BaseSampler
 from ssd_jax.families.simplex import schedule, sparse
 from ssd_jax.families.simplex.network import Denoiser, Feedback, Noisy
 from ssd_jax.families.simplex.noise import add_noise, to_simplex, unit_noise
@@ -28,6 +29,26 @@ class BlockState(NamedTuple):
     tokens: Int[Array, "batch block"]  # what that was projected to
 
 
+def read_block(
+    network: Denoiser,
+    context: Context,
+    cache: Cache | None,
+    noisy: Noisy,
+    time: Float[Array, " batch #block"],
+    feedback: Feedback | None,
+    mean_row: Float[Array, " width"] | None,
+) -> tuple[Float[Array, "batch block width"], Cache]:
+    """The hidden states of the block that follows each row's context, and that context's cache."""
+    embedded = network.embed(noisy, time, mean_row)
+    if feedback is not None:
+        embedded += network.embed_feedback(feedback)
+    tokens, lengths = context
+    hidden, cache = jax.vmap(network.read_blocks)(
+        tokens, cache, lengths[:, None], embedded[:, None]
+    )
+    return hidden[:, 0], cache
+
+
 @jax.jit
 def denoise(
     network: Denoiser,
@@ -39,12 +60,7 @@ def denoise(
     mean_row: Float[Array, " width"] | None = None,
 ) -> Float[Array, "batch block vocab"]:
     """The network's logits for the block that follows each row's context."""
-    embedded = network.embed(noisy, time, mean_row)
-    if feedback is not None:
-        embedded += network.embed_feedback(feedback)
-    tokens, lengths = context
-    hidden = jax.vmap(network)(tokens, cache, lengths[:, None], embedded[:, None])
-    return network.logits(hidden[:, 0])
+    return network.logits(read_block(network, context, cache, noisy, time, feedback, mean_row)[0])
 
 
 def _early_exit(settings: SampleConfig, levels: schedule.Levels) -> EarlyExit:
@@ -54,24 +70,22 @@ def _early_exit(settings: SampleConfig, levels: schedule.Levels) -> EarlyExit:
     return EarlyExit(jnp.int32(patience), jnp.int32(first_step))
 
 
-class SimplexSampler(struct.PyTreeNode):
+class SimplexSampler(BaseSampler):
     network: Denoiser
     mean_row: Float[Array, " width"] | None  # None when the noise is dense
     levels: schedule.Levels
     projection: Projection
-    early_exit: EarlyExit
+    exit_rule: EarlyExit
     block_size: int = struct.field(pytree_node=False)
     custom_transition: Transition | None = struct.field(pytree_node=False)
 
-    prefill_predicts = False
-
     @classmethod
-    def create(cls, network: Denoiser, settings: SampleConfig) -> Self:
+    def create(cls, network: Denoiser, settings: SampleConfig, **more: Any) -> Self:
         own_schedule, size = schedule.schedule_of(network.diffusion), network.vocab_size
         levels = schedule.levels(settings.steps, settings.placement, size, own_schedule)
         custom = custom_transition(settings.transition)
         if settings.noise == "auto":
-            is_sparse = sparse.draws_sparse(network.diffusion.noise, size)
+            is_sparse = network.is_sparse
             is_sparse &= settings.projection != "multi_hot" and not custom
         else:
             is_sparse = sparse.is_sparse(settings.noise, size)
@@ -80,10 +94,15 @@ class SimplexSampler(struct.PyTreeNode):
             mean_row=network.mean_row() if is_sparse else None,
             levels=levels,
             projection=Projection.create(settings),
-            early_exit=_early_exit(settings, levels),
+            exit_rule=_early_exit(settings, levels),
             block_size=settings.block_size or network.diffusion.block_size,
             custom_transition=custom,
+            **more,
         )
+
+    @property
+    def early_exit(self) -> EarlyExit:
+        return self.exit_rule
 
     @property
     def steps(self) -> int:
@@ -93,11 +112,7 @@ class SimplexSampler(struct.PyTreeNode):
     def caches_context(self) -> bool:
         return self.network.diffusion.context == "causal"
 
-    def window_start(self, length: int, longest: int) -> int:
-        """As in the paper, the context keeps all that fits."""
-        return max(length - longest, 0)
-
-    def prefill(self, context: Context, earlier: Cache | None = None) -> Cache | None:
+    def prefill(self, context: Context, earlier: Any = None) -> Any:
         if earlier is None:
             return jax.vmap(self.network.prefill)(context.tokens)
         starts = context.lengths - self.block_size
@@ -117,12 +132,25 @@ class SimplexSampler(struct.PyTreeNode):
             noisy = self._sparse_noise(tokens, jnp.int32(self.steps), keys)
         return BlockState(noisy, feedback, tokens)
 
-    def predict(self, cache: Cache | None, state: BlockState, step: Step) -> TokenPrediction:
-        time = jnp.asarray(self.levels.time)[self.steps - step.number]
-        inputs = state.noisy, jnp.full((len(state.tokens), 1), time), state.feedback, self.mean_row
-        logits = denoise(self.network, step.context, cache, *inputs)
+    def predict(self, cache: Any, state: BlockState, step: Step) -> TokenPrediction:
         position_keys = step.split_keys(1 + self.block_size)[:, 1:]  # the first is for the noise
-        return TokenPrediction(logits, time, self.projection, position_keys)
+        logits = self.logits(cache, state, step)
+        return TokenPrediction(logits, self.time(step), self.projection, position_keys)
+
+    def logits(
+        self, cache: Any, state: BlockState, step: Step
+    ) -> Float[Array, "batch block vocab"]:
+        return self.network.logits(self.read(cache, state, step)[0])
+
+    def read(
+        self, cache: Cache | None, state: BlockState, step: Step
+    ) -> tuple[Float[Array, "batch block width"], Cache]:
+        time = jnp.full((len(state.tokens), 1), self.time(step))
+        inputs = state.noisy, time, state.feedback, self.mean_row
+        return read_block(self.network, step.context, cache, *inputs)
+
+    def time(self, step: Step) -> Float[Array, ""]:
+        return jnp.asarray(self.levels.time)[self.steps - step.number]
 
     def transition(self, state: BlockState, prediction: TokenPrediction, step: Step) -> BlockState:
         choice, noise_keys = prediction.choose(), step.split_keys(1 + self.block_size)[:, 0]
@@ -135,9 +163,6 @@ class SimplexSampler(struct.PyTreeNode):
 
     def tokens(self, state: BlockState) -> Int[Array, "batch block"]:
         return state.tokens
-
-    def settled(self, state: BlockState) -> None:
-        return None
 
     def _noised(
         self, choice: Choice, x_t: Noisy, s: Int[Array, ""], keys: Key[Array, " batch"]

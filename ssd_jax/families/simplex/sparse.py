@@ -14,12 +14,11 @@ from jaxtyping import Array, Float, Int, Key, PRNGKeyArray
 
 from ssd_jax.config.sections import DENSE_UP_TO
 from ssd_jax.families.simplex.schedule import Levels
-from ssd_jax.nn.layers import project
 from ssd_jax.utils import backend
 from ssd_jax.utils.errors import InputError
 
 _LARGEST, _BULK_ROWS, _FED_BACK = 64, 16, 16
-_SMALLEST_VOCABULARY = 256  # so that there is a bulk, and random tokens seldom collide
+SMALLEST_VOCABULARY = 256  # so that there is a bulk, and random tokens seldom collide
 _CHUNK = 128
 
 
@@ -34,14 +33,10 @@ class SparseProbs(NamedTuple):
         self, table: Float[Array, "vocab width"], mean_row: Float[Array, " width"] | None = None
     ) -> Float[Array, "*lead width"]:
         """Returns the weighted sum of `table`'s rows. `mean_row` is needed if `spread` isn't 0."""
-        if backend.platform() == "tpu":  # where a product is quicker than a gather
-            is_drawn = jax.nn.one_hot(self.tokens, len(table), dtype=bool)
-            dense = jnp.where(is_drawn, self.weights[..., None], 0).sum(axis=-2)
-            mixed = project(dense, table, table.dtype.name)
-        elif backend.platform() == "gpu":  # which fuses the gather and the sum in one kernel
-            mixed = _weighted_rows(table, self.tokens, self.weights).sum(axis=-2)
-        else:
+        if backend.platform() == "cpu":
             mixed = self._embed_in_turn(table)
+        else:  # a GPU's compiler fuses the gather and the sum in one kernel
+            mixed = _weighted_rows(table, self.tokens, self.weights).sum(axis=-2)
         return mixed if mean_row is None else mixed + jnp.tensordot(self.spread, mean_row, 0)
 
     def _embed_in_turn(self, table: Float[Array, "vocab width"]) -> Float[Array, "*lead width"]:
@@ -61,15 +56,10 @@ def _weighted_rows(
     return weights[..., None] * table.at[tokens].get(mode="promise_in_bounds")
 
 
-def draws_sparse(noise: str, vocab_size: int) -> bool:
-    """Whether noise is sparse on this platform. On a TPU, exact noise costs no more."""
-    return is_sparse(noise, vocab_size) and not (noise == "auto" and backend.platform() == "tpu")
-
-
 def is_sparse(noise: str, vocab_size: int) -> bool:
-    if noise == "sparse" and vocab_size < _SMALLEST_VOCABULARY:
+    if noise == "sparse" and vocab_size < SMALLEST_VOCABULARY:
         raise InputError(
-            f"Sparse noise needs {_SMALLEST_VOCABULARY} tokens or more, and the vocabulary has "
+            f"Sparse noise needs {SMALLEST_VOCABULARY} tokens or more, and the vocabulary has "
             f"{vocab_size}. Dense noise is exact, and as quick at that size."
         )
     return noise == "sparse" or (noise == "auto" and vocab_size > DENSE_UP_TO)

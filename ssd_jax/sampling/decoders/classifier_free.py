@@ -23,9 +23,18 @@ class _MixedJoint(NamedTuple):
         prompted, free = (each.correction(position, tokens) for each in (self.prompted, self.free))
         return free + self.scale * (prompted - free)
 
+    def at(
+        self, positions: Int[Array, " batch"], tokens: Int[Array, "batch block"]
+    ) -> tuple[Float[Array, "batch vocab"], Float[Array, " batch"]]:
+        prompted, free = (each.at(positions, tokens) for each in (self.prompted, self.free))
+        return free[0] + self.scale * (prompted[0] - free[0]), self._error(prompted[1], free[1])
+
     def errors(self, tokens: Int[Array, "batch block"]) -> Float[Array, "batch block"]:
+        return self._error(self.prompted.errors(tokens), self.free.errors(tokens))
+
+    def _error(self, prompted: Float[Array, "*any"], free: Float[Array, "*any"]) -> Array:
         share = jnp.minimum(self.scale, 1)
-        return share * self.prompted.errors(tokens) + (1 - share) * self.free.errors(tokens)
+        return share * prompted + (1 - share) * free
 
 
 class ClassifierFree(struct.PyTreeNode):

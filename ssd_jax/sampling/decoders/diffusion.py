@@ -1,5 +1,6 @@
 """The decoder that denoises a block at a time, by a scan over the steps of any `Sampler`."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -11,6 +12,7 @@ from ssd_jax.protocols import NO_TOKEN, Context, ContextCache, EarlyExit, Sample
 from ssd_jax.sampling import watching
 from ssd_jax.sampling.decoders.classifier_free import ClassifierFree
 from ssd_jax.sampling.loop import Guided, Limits, Rows, fold, only_if
+from ssd_jax.utils.rows import rows_at_once, update_rows
 
 
 class Block(NamedTuple):
@@ -55,7 +57,9 @@ class Diffusion(struct.PyTreeNode):
         block = self._noise(keys, is_due)
         if state.block is not None:
             block = jax.lax.cond(start == 0, lambda: block, lambda: state.block)
-        block, calls, guided = self._denoise(state.caches, block, keys, rows, guided, limits)
+        caches, block, calls, guided = self._denoise(
+            state.caches, block, keys, rows, guided, limits
+        )
 
         is_whole = stop == self.steps
         if self.caches_context and not self.sampler.prefill_predicts:
@@ -68,10 +72,8 @@ class Diffusion(struct.PyTreeNode):
             calls=rows.calls + calls,
             pause_at=rows.pause_at * is_whole,
         )
-        caches = state.caches
         if rows.capacity >= self.block_size:  # or no block ever fits after a context
-            is_needed = is_whole & after.goes_on.any()
-            caches = only_if(is_needed, lambda x: self._extend(x, after.context), caches)
+            caches = self._on_rows(self._extend, after.context, caches, is_whole & after.goes_on)
         state = State(caches, block if self.pauses_in_blocks else None)
         return state, after, guided.advance(rows, block.tokens, after)
 
@@ -79,47 +81,82 @@ class Diffusion(struct.PyTreeNode):
         state = self.sampler.init(fold(keys, 0))
         return Block(state, self.sampler.tokens(state), jnp.zeros(len(keys), jnp.int32), ~is_due)
 
-    def _extend(self, caches: tuple[ContextCache, ...], context: Context) -> tuple:
+    def _extend(self, context: Context, caches: tuple[ContextCache, ...]) -> tuple:
         return tuple(map(self.sampler.prefill, self.classifier_free.contexts(context), caches))
+
+    def _on_rows(self, update: Callable, inputs: Any, state: Any, is_due: Array) -> Any:
+        """Applies `update` to the due rows, and perhaps to others, whose results are unused."""
+        count = rows_at_once(len(is_due), self.block_size)
+        if count < len(is_due):
+            return update_rows(update, inputs, state, is_due, count)
+        return only_if(is_due.any(), lambda x: update(inputs, x), state)
 
     def _denoise(
         self, caches: tuple, block: Block, keys: Array, rows: Rows, guided: Guided, limits: Limits
-    ) -> tuple[Block, Int[Array, " batch"], Guided]:
+    ) -> tuple[tuple, Block, Int[Array, " batch"], Guided]:
         """Each row exits early by itself, and the steps that no row needs are skipped."""
-        sampler, contexts = self.sampler, self.classifier_free.contexts(rows.context)
+        every, (start, stop) = self.sampler.refresh_every, jnp.asarray(limits.steps)
+        is_watched = bool(guided.guidance) or limits.watcher is not None
+
+        def take_step(before: tuple, number: Int[Array, ""]) -> tuple:
+            refreshed, block, calls, states = before
+            is_due = (start <= number) & (number < stop) & ~block.done
+
+            def step_of(keys: Array, rows: Rows, block: Block) -> Step:
+                own = fold(keys, number + 1), rows.context, rows.written, ~block.done
+                return Step(number, *own, is_watched)
+
+            def refresh(inputs: tuple[Array, Rows, Block], caches: tuple) -> tuple:
+                steps = self._each_step(step_of(*inputs))
+                return tuple(
+                    self.sampler.refresh(x, inputs[2].state, y)
+                    for x, y in zip(caches, steps, strict=True)
+                )
+
+            def denoise(inputs: tuple[tuple, Array, Rows], state: tuple[Block, tuple]) -> tuple:
+                (caches, keys, rows), (block, states) = inputs, state
+                own = step_of(keys, rows, block), guided._replace(states=states)
+                return self._step(caches, block, *own, rows, limits)
+
+            if every is not None:
+                is_stale = is_due & (number % every == 0)
+                refreshed = self._on_rows(refresh, (keys, rows, block), refreshed, is_stale)
+                calls += is_stale
+            inputs = refreshed or caches, keys, rows
+            block, states = self._on_rows(denoise, inputs, (block, states), is_due)
+            if limits.watcher is not None:
+                frames = limits, rows, number, block.tokens[:, None], is_due
+                jax.lax.cond(is_due.any(), lambda: watching.show(*frames), lambda: None)
+            return (refreshed, block, calls + is_due, states), None
+
+        # Only caches that change are carried, so that XLA has no reason to copy the others.
+        first = None if every is None else caches, block, jnp.zeros_like(rows.calls), guided.states
+        (refreshed, block, calls, states), _ = jax.lax.scan(
+            take_step, first, jnp.arange(self.steps)
+        )
+        return refreshed or caches, block, calls, guided._replace(states=states)
+
+    def _each_step(self, step: Step) -> list[Step]:
+        return [step._replace(context=x) for x in self.classifier_free.contexts(step.context)]
+
+    def _step(
+        self, caches: tuple, block: Block, step: Step, guided: Guided, rows: Rows, limits: Limits
+    ) -> tuple[Block, tuple]:
+        sampler, pairs = self.sampler, zip(caches, self._each_step(step), strict=True)
+        prediction = self.classifier_free.mix(
+            [sampler.predict(x, block.state, y) for x, y in pairs]
+        )
+        prediction, guided = guided.apply(prediction, step)
+        state = sampler.transition(block.state, prediction, step)
+
         patience, first_counted = sampler.early_exit or EarlyExit(*jnp.array([1, self.steps]))
         for each in guided.guidance:
             first_counted = jnp.maximum(first_counted, each.last_step + 1)
-
-        def take_step(before: tuple[Block, Array, tuple], number: Int[Array, ""]) -> tuple:
-            block, calls, states = before
-            step = Step(number, fold(keys, number + 1), rows.context, rows.written, ~block.done)
-            prediction = self.classifier_free.mix(
-                [
-                    sampler.predict(cache, block.state, step._replace(context=context))
-                    for cache, context in zip(caches, contexts, strict=True)
-                ]
-            )
-            prediction, after = guided._replace(states=states).apply(prediction, step)
-            state = sampler.transition(block.state, prediction, step)
-
-            tokens = jnp.where(block.done[:, None], block.tokens, sampler.tokens(state))
-            watching.show(limits, rows, number, tokens[:, None], ~block.done)
-            is_same = (tokens == block.tokens).all(axis=1) & (number >= first_counted)
-            unchanged = jnp.where(is_same, block.unchanged + 1, 0)
-            done = block.done | (unchanged >= patience)
-            if (settled := sampler.settled(state)) is not None:
-                is_kept = (
-                    jnp.arange(self.block_size)[None] < rows.kept_of(tokens, limits)[0][:, None]
-                )
-                done |= (settled | ~is_kept).all(axis=1)
-            return Block(state, tokens, unchanged, done), calls + ~block.done, after.states
-
-        def step_if_needed(before: tuple[Block, Array, tuple], number: Int[Array, ""]) -> tuple:
-            start, stop = jnp.asarray(limits.steps)
-            is_needed = (start <= number) & (number < stop) & ~before[0].done.all()
-            return jax.lax.cond(is_needed, take_step, lambda x, _: x, before, number), None
-
-        first = block, jnp.zeros_like(rows.calls), guided.states
-        (block, calls, states), _ = jax.lax.scan(step_if_needed, first, jnp.arange(self.steps))
-        return block, calls, guided._replace(states=states)
+        tokens = jnp.where(block.done[:, None], block.tokens, sampler.tokens(state))
+        is_same = (tokens == block.tokens).all(axis=1) & (step.number >= first_counted)
+        unchanged = jnp.where(is_same, block.unchanged + 1, 0)
+        done = block.done | (unchanged >= patience)
+        if (settled := sampler.settled(state)) is not None:
+            is_kept = jnp.arange(self.block_size)[None] < rows.kept_of(tokens, limits)[0][:, None]
+            done |= (settled | ~is_kept).all(axis=1)
+        return Block(state, tokens, unchanged, done), guided.states

@@ -18,7 +18,7 @@ from ssd_jax.nn.windows import context_start
 from ssd_jax.protocols import NO_TOKEN, Context, Drafts, NextTokenModel, Step
 from ssd_jax.sampling import watching
 from ssd_jax.sampling.decoders.classifier_free import ClassifierFree
-from ssd_jax.sampling.loop import Guided, Limits, Rows, fold, only_if
+from ssd_jax.sampling.loop import Decoder, Guided, Limits, Rows, fold, only_if
 
 
 class Pass(NamedTuple):
@@ -40,13 +40,10 @@ class NextToken(struct.PyTreeNode):
     drafts: Drafts | None = None
     draft_length: int = struct.field(pytree_node=False, default=0)
     classifier_free: ClassifierFree = ClassifierFree()
+    name: str = struct.field(pytree_node=False, default="next_token")  # or "verified"
 
     block_size = steps = 1
     caches_context = True
-
-    @property
-    def name(self) -> str:
-        return "verified" if self.draft_length else "next_token"
 
     def window_start(self, length: int, longest: int) -> int:
         """The window moves as it does in scoring."""
@@ -155,6 +152,10 @@ class NextToken(struct.PyTreeNode):
         new = jnp.where(places < after.lengths[:, None], new, NO_TOKEN)
         frames = jnp.stack([_padded(draft), new], axis=1)
         watching.show(limits, before, jnp.int32(0), frames, after.lengths > before.lengths)
+
+
+def draft_length_of(decoder: Decoder) -> int:
+    return decoder.draft_length if isinstance(decoder, NextToken) else 0
 
 
 def _padded(draft: Int[Array, "batch draft"]) -> Int[Array, "batch draft+1"]:
