@@ -92,7 +92,7 @@ class DrawGuidance(struct.PyTreeNode):
             is_read = is_wanted(number, best) & ~is_known
             readings = tuple(
                 on_due_rows(
-                    x, functools.partial(_read, x, prediction.time), text, context, y, is_read
+                    x, functools.partial(_read, x, prediction.time), text, context, y, is_read, 1
                 )
                 for x, y in zip(self.guides, readings, strict=True)
             )
@@ -189,8 +189,14 @@ def _read(
         return value_of(guide.score, Draft(probs, *context, time, guide.params, None))
 
     probs = jax.nn.one_hot(tokens, jnp.shape(before.direction)[-1])
-    value, gradient = jax.value_and_grad(score)(probs)
-    mean = probs.sum(axis=0, keepdims=True) / jnp.maximum(probs.sum(), 1)
-    direction = before.direction + guide.rule.direction(gradient.mean(axis=0, keepdims=True), mean)
-    direction /= jnp.maximum(jnp.abs(direction).max(), 1e-30)
-    return Reading(value, jnp.where(_log_odds(value) >= _aim(guide), 0, direction))
+    value, pull_back = jax.vjp(score, probs)
+
+    def direction() -> Float[Array, "1 vocab"]:
+        gradient = pull_back(jnp.ones_like(value))[0].mean(axis=0, keepdims=True)
+        mean = probs.sum(axis=0, keepdims=True) / jnp.maximum(probs.sum(), 1)
+        total = before.direction + guide.rule.direction(gradient, mean)
+        return total / jnp.maximum(jnp.abs(total).max(), 1e-30)
+
+    # A guide at its aim rests, and so needs no backward pass.
+    rests = _log_odds(value) >= _aim(guide)
+    return Reading(value, jax.lax.cond(rests, lambda: jnp.zeros_like(before.direction), direction))

@@ -23,7 +23,7 @@ from ssd_jax.utils.rows import update_rows
 
 log = logging.getLogger(__name__)
 
-_ROWS_AT_ONCE_ON_A_CPU = 4
+_SHORTEST_CUT = 16  # of a context. Each length is traced and compiled, which takes seconds.
 _RULED_OUT = -1e29
 
 State = TypeVar("State")
@@ -175,15 +175,21 @@ def on_due_rows(
     context: Context,
     state: State,
     is_due: Bool[Array, " batch"],
+    rows_on_a_cpu: int = 4,
 ) -> State:
     """Applies `update` to the due rows. A CPU takes a few at a time, so the others cost nothing."""
     capacity, is_cpu = context.tokens.shape[1], backend.platform() == "cpu"
-    count = min(_ROWS_AT_ONCE_ON_A_CPU, len(is_due)) if is_cpu else len(is_due)
+    count = min(rows_on_a_cpu, len(is_due)) if is_cpu else len(is_due)
     # A classifier costs as much on padding as on text, so it gets a context cut close to size.
-    sizes = sorted({max(capacity >> each, 1) for each in range(3 if guide.trims_context else 1)})
+    cuts = (capacity >> 2, capacity >> 1) if guide.trims_context else ()
+    sizes = [*(size for size in cuts if size >= _SHORTEST_CUT), capacity]
 
     def trimmed(size: int, blocks: Array, context: Context, state: State) -> State:
-        return jax.vmap(update)(blocks, context._replace(tokens=context.tokens[:, :size]), state)
+        rows = blocks, context._replace(tokens=context.tokens[:, :size]), state
+        if count > 1:
+            return jax.vmap(update)(*rows)
+        # Under vmap, both branches of a cond would run.
+        return jax.tree.map(lambda x: x[None], update(*jax.tree.map(lambda x: x[0], rows)))
 
     def update_some(inputs: tuple[Array, Context, Array], state: State) -> State:
         *own, lengths = inputs

@@ -53,4 +53,7 @@ def dropout(x: Float[Array, "*any"], rate: float, key: PRNGKeyArray | None) -> F
     return jnp.where(jax.random.bernoulli(key, 1 - rate, x.shape), x / (1 - rate), 0)
 
 
-_KERNEL_INIT = nnx.initializers.variance_scaling(1 / 3, "fan_in", "uniform")
+# Under jit, one trace serves all the kernels of a shape. Every load traces them, for their shapes.
+_KERNEL_INIT = jax.jit(
+    nnx.initializers.variance_scaling(1 / 3, "fan_in", "uniform"), static_argnums=(1, 2)
+)

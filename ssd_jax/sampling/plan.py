@@ -191,7 +191,9 @@ def _decoder(model: Model, settings: SampleConfig, pause: int | None, rows: int)
     if not _chooses_head(model, settings) and (sampler := family.sampler(model, settings)):
         quicker = for_few_positions(model.network, own_rows * sampler.block_size)
         if quicker is not model.network:
-            sampler = family.sampler(dataclasses.replace(model, network=quicker), settings)
+            sampler = (
+                family.sampler(dataclasses.replace(model, network=quicker), settings) or sampler
+            )
         return Diffusion(sampler, classifier_free, bool(pause and pause < sampler.block_size))
 
     verifies = settings.verify and _chooses_head(model, settings)
