@@ -94,7 +94,7 @@ def sampling(
         if verify:
             drafts = DiffusionDrafts(network, network.pure_noise())
             projection = GumbelProjection.create(config.sample)
-            decoder = NextToken(network, projection, drafts, config.sample.draft_length)
+            decoder = NextToken(network, projection, drafts, draft_length=7)
         context = Context(jnp.zeros((setting.batch, CAPACITY), jnp.int32), zeros)
         guided = [] if guide is None else [_guidance(setting, decoder, **guide)]
         limits = Limits(jnp.uint32(0), zeros[0], zeros[:1], zeros[:1].repeat(2))

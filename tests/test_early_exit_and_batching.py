@@ -22,6 +22,7 @@ from ssd_jax.protocols import Context, EarlyExit
 from ssd_jax.sampling import batching
 from ssd_jax.sampling.decoders.diffusion import Diffusion, State
 from ssd_jax.sampling.loop import Limits, Rows, decode
+from ssd_jax.utils.rows import update_rows
 
 STEPS_RUN = []
 
@@ -31,7 +32,7 @@ class Scripted(NamedTuple):
 
     script: np.ndarray  # [batch, steps]
     early_exit: EarlyExit
-    block_size, caches_context = 1, False
+    block_size, caches_context, refresh_every = 1, False, None
 
     @property
     def steps(self):
@@ -134,6 +135,30 @@ def test_prompts_of_like_length_share_a_batch_and_come_back_in_order(batches):
     samples = model.generate(prompts, batch_size=2)
     assert batches == [([2, 3], 64), ([69, 86], 96)]
     assert samples[1] == model.generate(prompts[:2], batch_size=2)[1]  # now beside a long one
+
+
+@pytest.mark.parametrize("settings", [{}, {"next_token": True}])
+def test_a_batch_is_refilled_as_its_rows_end_and_no_sample_changes(settings, batches):
+    model = random_model(tiny_config(ONE_LAYER, model={"max_length": 40}))
+    prompts = ["a ", "", "b c d", WORDS]  # the first has a state of guidance that the others lack
+    settings = settings | {"num_samples": 24, "max_new_tokens": 32, "temperature": 5}
+    samples = model.generate(prompts, batch_size=64, **settings)
+    assert batches[1][0] != batches[0][0] and {len(lengths) for lengths, _ in batches} == {64}
+    assert model.generate(prompts, batch_size=1, **settings) == samples
+
+
+@pytest.mark.parametrize("count", [1, 3, 7])
+def test_each_due_row_is_updated_once_and_no_other(count):
+    rng = np.random.default_rng(count)
+    is_due, steps, sizes = rng.random((20, 7)) < 0.7, np.arange(1, 8), rng.integers(9, size=7)
+
+    def updated(is_due):
+        state = jnp.zeros(7), jnp.zeros(())
+        return update_rows(lambda x, y: (y[0] + x, y[1] + 1), steps, state, is_due, count, sizes)
+
+    rows, shared = jax.jit(lambda x: jax.lax.map(updated, x))(is_due)
+    np.testing.assert_array_equal(rows, is_due * steps)
+    np.testing.assert_array_equal(shared, is_due.any(axis=1))
 
 
 def test_a_context_that_cannot_be_cached_grows_with_the_text(batches, monkeypatch):

@@ -23,7 +23,6 @@ from helpers import (
     run_config,
     tiny_config,
 )
-from scipy import stats
 from toy_family import ToyFamily, toy_config
 
 import ssd_jax
@@ -65,10 +64,7 @@ def test_the_manual_runs_on_public_names_in_an_empty_folder(tmp_path, monkeypatc
     assert re.search(r"(?m)^Diffusion-LM: <s> [A-Z].*\. </s>$", printed)
     assert re.search(r"(?m)^Quiet: [A-Z]\w*( \S+){6}", printed)
     assert len(re.findall("(?m)^Rule: The Mill is a pub$", printed)) > 4  # unguided, a twentieth
-    plain = [x.text for x in ssd_jax.load("demo").generate(max_new_tokens=32, num_samples=32)]
-    searched = re.findall("(?m)^Search: .*", printed)
-    commas = [[text.count(",") for text in texts] for texts in (searched, plain)]
-    assert stats.mannwhitneyu(*commas, alternative="greater").pvalue < 0.01, searched
+    assert min(x.count(",") for x in re.findall("(?m)^Search: .*", printed)) >= 3
     known = {pair for text in toy_corpus(1000) for pair in itertools.pairwise(text.split())}
     uniform = [text.split() for text in re.findall("(?m)^Uniform: (.*)", printed)]
     pairs = [pair for words in uniform for pair in itertools.pairwise(words)]

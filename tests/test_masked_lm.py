@@ -61,9 +61,8 @@ def test_it_fills_templates_and_so_does_its_export(lm, tmp_path):
     templates = ["The ___ is near.", "___ and ___."]
     samples = lm.generate(template=templates)
     for template, sample in zip(templates, samples, strict=True):
-        # Random weights also write stray bytes, which need no space before them.
         expected = template.replace("___", "{}").format(*sample.gaps)
-        assert all(sample.gaps) and sample.text.replace(" ", "") == expected.replace(" ", "")
+        assert all(sample.gaps) and sample.text == expected
     lm.save(tmp_path / "export")
     assert ssd_jax.load(tmp_path / "export").generate(template=templates) == samples
 

@@ -101,5 +101,5 @@ def test_a_stored_head_still_scores_and_drafts_as_it_did():
     expected = json.loads((TESTS / "stored/v2-head/expected.json").read_text())
     model = ssd_jax.load(TESTS / "stored/v2-head/export")
     assert model.log_prob(expected["prompt"])[0] == pytest.approx(expected["log_prob"], abs=1e-4)
-    (sample,) = model.generate(expected["prompt"], verify=True, stop_at_end=False)
+    (sample,) = model.generate(expected["prompt"], verify=True, draft_length=7, stop_at_end=False)
     assert [sample.tokens, sample.network_calls] == expected["verified"]

@@ -107,7 +107,7 @@ def test_the_decoder_and_the_attempts(arguments, decoder, attempts):
         (NO_HEAD, {"template": "a ___", "attempts": 2}, "next-token head"),
         ({}, {"verify": True, "next_token": True}, "not both"),
         ({}, {"verify": True, "projection": "multi_hot"}, "multi_hot is for diffusion"),
-        ({}, {"verify": True, "draft_length": 0}, "draft_length"),
+        ({}, {"verify": True, "draft_length": -1}, "draft_length"),
         (AUTOREGRESSIVE, {"verify": True}, "has no setting verify"),
         (AUTOREGRESSIVE, {"steps": 4}, "has no setting steps"),
         (AUTOREGRESSIVE, {"projection": "multi_hot"}, "has no multi_hot"),

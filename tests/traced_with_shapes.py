@@ -57,7 +57,7 @@ def main():
     steering = {"guides": [classifier.guide(0, confidence=0.9)], "require": "a", "num_samples": 2}
     for family, arguments in [
         ({}, steering | {"particles": 2}),
-        ({}, steering | {"verify": True}),
+        ({}, steering | {"verify": True, "draft_length": 7}),
         ({}, {"next_token": True}),
         (helpers.PUBLISHED, {"projection": "multi_hot"}),
         ({"diffusion": {"noise": "sparse"}}, {}),

@@ -3,14 +3,15 @@
     python -m benchmarks.speed
 
 It runs RoBERTa-base size in float32 on a CPU, and RoBERTa-large size in bfloat16 on a GPU.
-Run it on an idle machine with one accelerator visible, or none. It needs torch.
+Run it on an idle machine with one accelerator visible, or none. With no torch it
+times ssd_jax alone.
 """
 
 import argparse
 import importlib.util
 import itertools
+import math
 import os
-import sys
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
@@ -20,6 +21,8 @@ from benchmarks.speed.setting import SHAPES, Setting
 from benchmarks.speed.workers import Contender, Result, describe, race
 
 _PLAIN, _GUIDED, _TRAINING = "PyTorch", "PyTorch, guided", "PyTorch, training"
+_BRIEF = _PLAIN, _TRAINING, "ours, default", "ours, published, --fast"
+_HAS_TORCH = importlib.util.find_spec("torch") is not None
 
 
 def _baselines(
@@ -31,25 +34,34 @@ def _baselines(
 
 
 def sampling(setting: Setting, on_gpu: bool) -> list[Contender]:
+    def ours(name: str, kind: str, guided: bool = False) -> Contender:
+        options, against = {"kind": kind, "guided": guided}, _GUIDED if guided else _PLAIN
+        return Contender(f"ours, {name}", "ours", "sampling", options, setting, against)
+
     return [
         *_baselines(_PLAIN, "sampling", setting, on_gpu),
-        Contender("ours, published", "ours", "sampling", {"published": True}, setting, _PLAIN),
-        Contender("ours, default", "ours", "sampling", {}, setting, _PLAIN),
-        Contender("ours, prefill", "ours", "prefill", {}, setting),
+        ours("published", "published"),
+        ours("published, --fast", "fast"),
+        ours("default", "joint"),
+        ours("separate draws", "separate"),
+        ours("separate draws, shortlist", "shortlist"),
         *_baselines(_GUIDED, "sampling", setting, on_gpu, guided=True),
-        Contender("ours, guided", "ours", "sampling", {"guided": True}, setting, _GUIDED),
+        ours("guided", "separate", guided=True),
+        ours("guided, shortlist", "shortlist", guided=True),
     ]
 
 
 def training(setting: Setting, on_gpu: bool) -> list[Contender]:
-    whole, default = {"muon": True, "whole": True}, {"muon": True, "head": True}
+    default = {"muon": True, "head": True}
     return [
         *_baselines(_TRAINING, "training", setting, on_gpu),
-        Contender("ours, AdamW", "ours", "training", {}, setting, _TRAINING),
         Contender("ours, default", "ours", "training", default, setting, _TRAINING),
         Contender("ours, no head", "ours", "training", {"muon": True}, setting, _TRAINING),
-        Contender("ours, Muon whole", "ours", "training", whole, setting, _TRAINING),
     ]
+
+
+def _runnable(contenders: Sequence[Contender]) -> list[Contender]:
+    return [each for each in contenders if _HAS_TORCH or each.side == "ours"]
 
 
 def ceilings(setting: Setting, rounds: int, jobs: int) -> tuple[float, float]:
@@ -59,7 +71,9 @@ def ceilings(setting: Setting, rounds: int, jobs: int) -> tuple[float, float]:
         ("baseline", "matrix_product"),
         ("baseline", "memory_read"),
     ]
-    results = race([Contender("", *probe, {}, setting) for probe in probes], rounds, jobs)
+    results = race(_runnable([Contender("", *x, {}, setting) for x in probes]), rounds, jobs)
+    if not _HAS_TORCH:
+        return results[0].work.flops / results[0].median, math.nan
     in_jax, in_torch = (each.work.flops / each.median for each in results[:2])
     bandwidth = results[2].work.bytes / results[2].median
     print(
@@ -93,7 +107,7 @@ def table(results: Sequence[Result], matrix_rate: float, bandwidth: float) -> st
             "Compile s": f"{each.first_run:.0f}",
             "Peak GB": f"{each.peak_bytes / 1e9:.1f}",
             "Of matrix rate": f"{each.work.flops / each.median / matrix_rate:.0%}",
-            "Of bandwidth": f"{each.work.bytes / each.median / bandwidth:.0%}",
+            "Of bandwidth": f"{each.work.bytes / each.median / bandwidth:.0%}" * _HAS_TORCH,
         }
         rows.append(row)
     return tabulate(rows, headers="keys", tablefmt="github", disable_numparse=True)
@@ -109,15 +123,18 @@ def main() -> None:
     parser.add_argument("--batch", type=int, nargs="+", help="default: 4, or 1 and 64 on a GPU")
     parser.add_argument("--dtype", choices=["float32", "bfloat16"])
     parser.add_argument("--only", choices=["sampling", "training"])
+    parser.add_argument(
+        "--brief", action="store_true", help="only the baseline, the defaults and --fast"
+    )
     parser.add_argument("--jobs", type=int, default=1, help="contenders that compile at once")
     parser.add_argument("--rounds", type=int, default=7)
     args = parser.parse_args()
-    if importlib.util.find_spec("torch") is None:
-        sys.exit("The baseline needs PyTorch: install the `torch` extra.")
+    if not _HAS_TORCH:
+        print("There is no baseline, since that needs the `torch` extra.")
 
     with ThreadPoolExecutor() as threads:
-        ours, theirs = threads.map(describe, ["ours", "baseline"])
-    if (ours["device"], theirs["device"]) not in [("cpu", "cpu"), ("gpu", "cuda")]:
+        ours, theirs = threads.map(describe, ["ours", "baseline" if _HAS_TORCH else "ours"])
+    if _HAS_TORCH and (ours["device"], theirs["device"]) not in [("cpu", "cpu"), ("gpu", "cuda")]:
         print(
             f"JAX has a {ours['device']} and PyTorch a {theirs['device']}: the ratios are unfair."
         )
@@ -135,7 +152,8 @@ def main() -> None:
     limits = ceilings(settings[0], args.rounds, args.jobs)
     for group, setting in itertools.product([sampling, training], settings):
         if args.only in (None, group.__name__):
-            results = race(group(setting, on_gpu), args.rounds, args.jobs)
+            wanted = [x for x in group(setting, on_gpu) if x.name in _BRIEF or not args.brief]
+            results = race(_runnable(wanted), args.rounds, args.jobs)
             print(table(results, *limits), end="\n\n", flush=True)
 
 

@@ -19,13 +19,14 @@ from benchmarks.speed.setting import (
     Setting,
     Shape,
     Work,
-    guide_passes,
 )
 from ssd_jax import parallel
 from ssd_jax.config.rules import updated
 from ssd_jax.config.sections import Config, check_config
 from ssd_jax.data.rows import Batch
 from ssd_jax.families.registry import network_template
+from ssd_jax.families.simplex.fast import FastSampler, fast_settings
+from ssd_jax.families.simplex.joint import JointSampler
 from ssd_jax.families.simplex.sampler import SimplexSampler
 from ssd_jax.guidance.encoders.reader import LabelGoal, TokenReader, Wrapping, score_block
 from ssd_jax.guidance.gradient import BoundGuide, LogitGuidance, first_states
@@ -35,7 +36,7 @@ from ssd_jax.nn.padding import bucket, close_bucket
 from ssd_jax.nn.precision import with_matrices_as
 from ssd_jax.nn.text_models import SequenceClassifier
 from ssd_jax.nn.weights import Weights, weights_of, with_weights
-from ssd_jax.protocols import Context, Example, Guidance
+from ssd_jax.protocols import Context, Example, Guidance, Sampler
 from ssd_jax.sampling.decoders.diffusion import Diffusion
 from ssd_jax.sampling.loop import Limits, Rows, decode
 from ssd_jax.training.step import Stepper
@@ -69,10 +70,21 @@ def _random_network(template: Any, dtype: str) -> Any:
     return with_matrices_as(with_weights(template, _random_weights(template)), dtype)
 
 
-def _sampler(setting: Setting, published: bool) -> tuple[SimplexSampler, Context]:
-    config = config_of(setting, setting.model, published)
-    network = _random_network(network_template(config, setting.model.vocab), setting.dtype)
-    sampler = SimplexSampler.create(network, config.sample)
+def _sampler(setting: Setting, kind: str) -> tuple[Sampler, Context]:
+    """`kind` is published, fast, joint, separate or shortlist. The last three share a network."""
+    config, vocab = (
+        config_of(setting, setting.model, kind in ("published", "fast")),
+        setting.model.vocab,
+    )
+    settings, sampler_class = config.sample, SimplexSampler
+    if kind in ("fast", "shortlist"):  # one exact pass, and the steps until the next
+        settings = updated(settings, fast_settings(settings, vocab) | {"early_exit": 0.0})
+        settings, sampler_class = updated(settings, {"steps": settings.refresh_every}), FastSampler
+    if kind == "joint":  # each step settles three tokens or so, as those of a trained model do
+        config = updated(config, {"diffusion": {"next_token_weight": 1, "joint_projection": True}})
+        settings, sampler_class = updated(settings, {"steps": 8, "tolerance": 0}), JointSampler
+    network = _random_network(network_template(config, vocab), setting.dtype)
+    sampler = sampler_class.create(network, settings)
     capacity = bucket(CONTEXT) if sampler.caches_context else close_bucket(CONTEXT)  # as in a batch
     tokens = jax.random.randint(jax.random.key(0), (setting.batch, capacity), 0, network.vocab_size)
     return jax.device_put(sampler), Context(tokens, jnp.full(setting.batch, CONTEXT))
@@ -90,47 +102,53 @@ def _guidance(setting: Setting, decoder: Diffusion) -> tuple[Guidance, Any]:
     table = network.word_table[...]
     reader = TokenReader(network, table, Wrapping(table[:0], table[0], table[:0]), 0, goal)
     spec = spec_of(ssd_jax.Guide(score_block, params=reader, rule=Rule()))
-    guide = BoundGuide.for_logits(spec, None, decoder).replace(trims_context=False)
+    shortlist = getattr(decoder.sampler, "shortlist", 0)
+    guide = BoundGuide.for_logits(spec, None, decoder, shortlist).replace(trims_context=False)
     states = first_states([spec], setting.batch, (BLOCK, shape.vocab))
     return jax.device_put((LogitGuidance((guide,)), states))
 
 
-def sampling(setting: Setting, published: bool = False, guided: bool = False) -> Job:
-    shape, (sampler, context) = setting.model, _sampler(setting, published)
+def sampling(setting: Setting, kind: str, guided: bool = False) -> Job:
+    sampler, context = _sampler(setting, kind)
     decoder = Diffusion(sampler)
     guidance, states = zip(_guidance(setting, decoder), strict=True) if guided else ((), ())
-    limits = Limits(np.uint32(1), BLOCK, np.array([-1]), np.array([0, setting.steps]))
+    # A joint block's first step is taken as the last block is encoded, so that pass is timed too.
+    tokens = BLOCK + sampler.prefill_predicts
+    limits = Limits(np.uint32(1), tokens, np.array([-1]), np.array([0, sampler.steps]))
     start = Rows.after(context, BLOCK), jax.jit(Diffusion.begin)(decoder, context), states
     # Flattened once, as a call has too few steps to hide that.
     leaves, tree = jax.tree.flatten((decoder, guidance, limits, start))
-    write = jax.jit(lambda leaves: decode(*jax.tree.unflatten(tree, leaves))[0])
+    write = jax.jit(
+        lambda leaves: decode(*jax.tree.unflatten(tree, leaves))[: 1 + (kind == "joint")]
+    )
 
     def run() -> None:
-        rows = jax.device_get(write(leaves))
-        if rows.calls.min() < setting.steps or rows.tokens.min() < 0:
+        rows = jax.device_get(jax.block_until_ready(write(leaves))[0])
+        if rows.calls.min() < sampler.steps or rows.tokens.min() < 0:
             raise RuntimeError("A step was skipped, or its logits were not finite.")
 
-    passes, skipped = [(shape.body + shape.table, BLOCK)], 0
-    if published:
-        passes = [(shape.body, CONTEXT + BLOCK), (2 * shape.table, BLOCK)]
-        skipped += shape.unread * CONTEXT
-    if guided:
-        passes += guide_passes(setting)
-        skipped += 2 * setting.classifier.unread * (BLOCK - 1)
-    return Job(run, setting.steps, Work.of(setting, *passes, skipped=skipped))
+    return Job(run, sampler.steps, _work(setting, kind, guided, sampler))
 
 
-def prefill(setting: Setting) -> Job:
-    leaves, tree = jax.tree.flatten(_sampler(setting, published=False))
-    read = jax.jit(lambda leaves: SimplexSampler.prefill(*jax.tree.unflatten(tree, leaves)))
-    work = Work.of(setting, (setting.model.body - setting.model.unread, CONTEXT))
-    return Job(lambda: jax.block_until_ready(read(leaves)), 1, work)
+def _work(setting: Setting, kind: str, guided: bool, sampler: Any) -> Work:
+    shape, classifier, share = setting.model, setting.classifier, 1 / sampler.steps
+    listed = getattr(sampler, "shortlist", shape.vocab) / shape.vocab
+    reused = shape.body + listed * shape.table, BLOCK
+    passes = {
+        "published": [(shape.body, CONTEXT + BLOCK), (2 * shape.table, BLOCK)],
+        "fast": [reused, (share * shape.body, CONTEXT + BLOCK), (share * shape.table, BLOCK)],
+        "joint": [(shape.body, (1 + share) * BLOCK), (share * BLOCK * shape.table, 1)],
+        "separate": [reused],
+        "shortlist": [reused, (share * (shape.body + shape.table), BLOCK)],
+    }[kind]
+    passes += 2 * guided * [(classifier.body + listed * classifier.table, BLOCK)]
+    skipped = shape.unread * CONTEXT * {"published": 1, "fast": share}.get(kind, 0)
+    return Work.of(setting, *passes, skipped=skipped + 2 * guided * classifier.unread * (BLOCK - 1))
 
 
-def training(setting: Setting, muon: bool = False, whole: bool = False, head: bool = False) -> Job:
+def training(setting: Setting, muon: bool = False, head: bool = False) -> Job:
     parallel.tune_for_training()  # as the train command does
     shape, config = setting.model, config_of(setting, setting.model, muon=muon)
-    config = updated(config, {"optimizer": {"muon_panel": shape.width}} if whole else {})
     config = updated(
         config, {"diffusion": {"next_token_weight": float(head), "joint_projection": head}}
     )

@@ -62,7 +62,7 @@ class Work(NamedTuple):
     bytes: float  # of matrices, read once for each pass
 
     @classmethod
-    def of(cls, setting: Setting, *passes: tuple[int, int], skipped: int = 0) -> "Work":
+    def of(cls, setting: Setting, *passes: tuple[float, float], skipped: float = 0) -> "Work":
         """Each pass is a count of weights, and of the tokens in a row that go through them.
 
         `skipped` is the part of those products that is never computed.

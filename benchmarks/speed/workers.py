@@ -20,7 +20,7 @@ class Contender(NamedTuple):
     name: str
     side: str  # the module: "ours" or "baseline"
     function: str
-    options: dict[str, bool]
+    options: dict[str, Any]
     setting: Setting
     against: str = ""  # the name of the PyTorch row to compare it with
 

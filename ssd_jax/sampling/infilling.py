@@ -153,7 +153,8 @@ def _parts(
     others = [tokens_after(tokenizer, x) for x in bare[1:]]
     is_spelled = first is not None and text_after(tokenizer, first).strip(" ") == bare[0].strip(" ")
     if not (is_exact or (is_spelled and None not in others)):
-        first, *others = tokenizer.encode_literally(bare)
+        literal = tokenizer.encode_literally(bare)
+        first, others = literal[0], [*literal[1:]]
         is_spelled = not any(x[:1].isalnum() for x in texts[1:])
         openings = [first_opening(tokenizer)] * len(openings)
     if not is_spelled or None in others or any(x[-1:].isalnum() for x in texts[:-1]):

@@ -84,4 +84,4 @@ class TemplateUnmasker:
                 scores = self._strength * scores / max(np.ptp(scores), 1e-30)
             misfits -= scores
         is_cut = ["\ufffd" in text_after(self._tokenizer, each.tokens) for each in fills]
-        return fills[np.lexsort([misfits, is_cut])[0]]  # half of a character comes last
+        return fills[np.lexsort(np.array([misfits, is_cut]))[0]]  # half of a character comes last

@@ -54,9 +54,8 @@ class Unmasker:
             fills = [each for each in fills if NO_TOKEN not in each.tokens]
             rows = [gaps[x.gap].before + x.tokens + gaps[x.gap].after for x in masked]
             masks = [np.flatnonzero(np.equal(each.tokens, NO_TOKEN)) for each in masked]
-            places = [
-                list(len(gaps[x.gap].before) + own) for x, own in zip(masked, masks, strict=True)
-            ]
+            starts = (len(gaps[each.gap].before) for each in masked)
+            places = [(start + own).tolist() for start, own in zip(starts, masks, strict=True)]
             self.calls += len(rows)
             for fill, own, log_probs in zip(masked, masks, self._read(rows, places), strict=True):
                 kinds = np.where(own == 0, gaps[fill.gap].opening, TEXT)

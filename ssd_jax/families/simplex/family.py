@@ -170,6 +170,7 @@ class SimplexFamily(TextFamily):
             own = updated(settings, {"placement": model.config.sample.placement})
             quick = fast_settings(own, size)
             settings = updated(settings, {k: x for k, x in quick.items() if k not in request.named})
+            self.check_settings(model.config, dataclasses.replace(settings, fast=False))
         return super().check_request(model, dataclasses.replace(request, settings=settings))
 
     def network(self, config: Config, vocab_size: int, rngs: nnx.Rngs) -> nnx.Module:

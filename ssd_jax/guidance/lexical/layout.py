@@ -28,6 +28,8 @@ class Layout(NamedTuple):
         is_visible = is_text & np.array([bool(piece.strip()) for piece in tokenizer.pieces])
         is_spaced = np.array([piece[:1].isspace() for piece in tokenizer.pieces])
         words, joins = is_visible & tokenizer.follows_a_space, is_visible & ~is_spaced
+        # The space before a gap is its first token's, so a token with none would lose it.
+        words = words & is_spaced if (words & is_spaced).any() else words
         return cls(np.stack([is_text | True, is_text, words, joins if joins.any() else is_visible]))
 
     @property
