@@ -47,6 +47,8 @@ class Writer(NamedTuple):
     watcher: Watcher | None = None
     inspect: Callable[[tuple[Any, ...]], None] = lambda _: None  # a finished batch's states
     write: Callable[["Writer", Sequence[Continuation]], Iterator[Continuation]] = _write_in_order
+    check: Callable[[Continuation], None] = lambda _: None  # may cut a text short and finish it
+    check_every: int | None = None  # in tokens: rows pause at its multiples, to be checked
 
 
 @dataclasses.dataclass
@@ -123,7 +125,11 @@ class Batch:
         more = writer.codec.max_new_tokens if tokens is None else tokens
         pauses = np.add([len(row.text.tokens) for row in self._rows], more).tolist()
         while any(is_due := [self._is_due(*x) for x in zip(self._rows, pauses, strict=True)]):
-            self._call(is_due, pauses, steps or (0, decoder.steps))
+            sooner = pauses
+            if every := writer.check_every:
+                checks = [(len(row.text.tokens) // every + 1) * every for row in self._rows]
+                sooner = list(map(min, pauses, checks))
+            self._call(is_due, sooner, steps or (0, decoder.steps))
             if steps:
                 break
         if self.is_finished:
@@ -220,6 +226,7 @@ class Batch:
         text.ended, text.unsettled, text.scores = stops and codec.next_document is None, [], {}
         text.tokens += tokens[:-1] if text.ended else tokens
         text.is_finished = text.ended or len(text.tokens) >= codec.max_new_tokens
+        self._writer.check(text)
         row.window = list(codec.next_document or ()) if stops else row.window + tokens
         row.is_encoded &= not stops and len(row.window) <= self._capacity
         del row.window[: self._writer.decoder.window_start(len(row.window), codec.longest_context)]
