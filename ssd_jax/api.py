@@ -6,7 +6,7 @@ import functools
 import inspect
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
@@ -32,6 +32,7 @@ from ssd_jax.protocols import Process, Sample
 from ssd_jax.sampling.editing import DEFAULT_AMOUNT, edits_of, plan_edit
 from ssd_jax.sampling.pipeline import samples_of, with_misses_counted
 from ssd_jax.sampling.plan import make_plan
+from ssd_jax.sampling.request import Prompt, prompt_text
 from ssd_jax.sampling.search.base import Search
 from ssd_jax.sampling.search.scores import Ranking
 from ssd_jax.storage import hub
@@ -43,6 +44,9 @@ from ssd_jax.training.callbacks import Callback
 from ssd_jax.utils.errors import InputError
 from ssd_jax.utils.files import user_path
 from ssd_jax.utils.progress import progress_bar
+
+if TYPE_CHECKING:
+    from ssd_jax.evaluation.harness import HarnessModel
 
 
 def load(model: str | os.PathLike[str] = "demo", *, dtype: str | None = None) -> "LanguageModel":
@@ -95,7 +99,8 @@ class LanguageModel:
     """A trained model, from `ssd_jax.load` or `ssd_jax.fit`. The constructor is private."""
 
     def __init__(self, stored: StoredModel, source: str = "", dtype: str | None = None) -> None:
-        self._model = open_model(stored, source or "The model", dtype)
+        self._source = source or "The model"
+        self._model = open_model(stored, self._source, dtype)
         self._stored, self._public_name = stored._replace(weights={}), public_name(source)
 
     @property
@@ -141,19 +146,19 @@ class LanguageModel:
     def _as_base(self) -> StoredModel:
         return as_base_model(self._stored, self._public_name)
 
-    def encode(self, prompt: str) -> list[int]:
+    def encode(self, prompt: Prompt) -> list[int]:
         """The context that `generate` makes of a prompt: the start token, then the text's.
 
         A model of pairs gets a second start token after those.
         """
-        return encode_prompt(self._model, prompt)
+        return encode_prompt(self._model, prompt_text(self._model, prompt))
 
     def decode(self, tokens: Sequence[int]) -> str:
         return self.tokenizer.decode(tokens)
 
     def generate(
         self,
-        prompts: str | Sequence[str] = "",
+        prompts: Prompt | Sequence[Prompt] = "",
         *,
         num_samples: int = 1,
         max_new_tokens: int | None = None,
@@ -168,9 +173,9 @@ class LanguageModel:
         early_exit: float | None = None,
         stop_at_end: bool | None = None,
         guides: Sequence[Guide] = (),
-        require: str | Sequence[str] = (),
-        ban: str | Sequence[str] = (),
-        length: tuple[int, int] | None = None,
+        require: str | Sequence[str] | Sequence[Sequence[str]] = (),
+        ban: str | Sequence[str] | Sequence[Sequence[str]] = (),
+        length: tuple[int, int] | Sequence[tuple[int, int]] | None = None,
         template: str | Sequence[str] | None = None,
         best_of: int = 1,
         rank_by: Ranking | None = None,
@@ -200,21 +205,28 @@ class LanguageModel:
         search: Search | None = None,
         tolerance: float | None = None,
         unmasking: str | None = None,
+        stop: str | Sequence[str] | None = None,
+        beams: int | None = None,
     ) -> list[Sample]:
         """Continues each prompt `num_samples` times, in order. An empty prompt is unconditional.
 
-        A model that was trained on pairs answers each prompt instead.
+        A model that was trained on pairs answers each prompt instead. So does a chat model, if the
+        prompt is a list of messages, each a {"role", "content"}.
         A setting that is left at None takes the model's own value, from `lm.config.sample`.
 
         Args:
             guides: From `Classifier.guide` or `Embedder.guide`, or `Guide`s of your own.
             require, ban: Whole words or phrases, in any letter case, that `text` must have or lack.
-            length: The fewest and the most tokens, within which the text ends.
+                "stand|stood" is either word. A list of lists gives each prompt its own words.
+            length: The fewest and the most tokens, within which the text ends, or a list of those.
+            stop: Strings that end a sample. Its `text` is cut before the first to be written.
+            beams: For next-token decoding with required words: the width of the search for the
+                sentence that has them. It is 16 by default, and 1 turns the search off.
             template: The whole of `text`, with ___ for each gap. A list of templates goes with one
                 prompt, or with one for each. A sample's `gaps` has what it put in.
             best_of: Each sample is the best of this many candidates.
-            rank_by: "reward" or "classifier" (the defaults if there is one), "mbr", or a function
-                that scores a list of texts, each with its prompt.
+            rank_by: "reward" or "classifier" (the defaults if there is one), "mbr",
+                "likelihood", or a function that scores a list of texts, each with its prompt.
             trajectory: Keep every step's tokens, in each sample's `trajectory`.
             targets: For a Diffusion-LM, in place of prompts: a `Path`, or a list of what a file's
                 lines may hold, such as "food=Japanese" or {"pos": [...], "attribute": {...}}.
@@ -231,13 +243,13 @@ class LanguageModel:
                 inside a block if this is less than a block, and otherwise after whole blocks.
             attempts: The most times that a steered sample is drawn, until it has its labels and is
                 fluent. It is 1 by default under the paper's rule of guidance.
-            search: An `extend.BestOf`, `Retry` or `Particles`, with other constants or of a
-                subclass of your own. It replaces the default one of its kind.
+            search: An `extend.BestOf`, `Retry`, `Particles` or `Beams`, with other constants or of
+                a subclass of your own. It replaces the default one of its kind.
         """
         arguments = {name: value for name, value in locals().items() if name != "self"}
         return list(self.stream(**arguments))
 
-    def stream(self, prompts: str | Sequence[str] = "", **arguments: Any) -> Iterator[Sample]:
+    def stream(self, prompts: Prompt | Sequence[Prompt] = "", **arguments: Any) -> Iterator[Sample]:
         """Checks `generate`'s arguments at once, then yields its samples as each batch is ready."""
         return samples_of(make_plan(self._model, prompts, **arguments))
 
@@ -347,6 +359,20 @@ class LanguageModel:
         """
         seed = check_value("seed", seed, int, SEED)
         return likelihood.bounded(self._model, texts, prompts, draws, seed).log_probs
+
+    def for_harness(
+        self, *, batch_size: int = 16, draws: int = DEFAULT_DRAWS, seed: int = 0
+    ) -> "HarnessModel":
+        """This model as an `lm_eval.api.model.LM`, for lm-evaluation-harness's Python interface.
+
+        Args:
+            batch_size: The texts that are written at once.
+            draws: As for `log_prob_bound`, if the model is scored by a bound.
+            seed: Decides those draws, and any sampled text.
+        """
+        from ssd_jax.evaluation.harness import HarnessModel  # needs the extra `harness`
+
+        return HarnessModel(self._model, self._source, batch_size, draws, seed)
 
     def save(
         self, folder: str | os.PathLike[str], dtype: str = "float32", *, license: str | None = None

@@ -18,6 +18,7 @@ from ssd_jax.guidance.rules import DefaultRule, Rule
 from ssd_jax.nn.transformer import Transformer
 from ssd_jax.protocols import Context, Example, LossInputs, Step, WeightedSum
 from ssd_jax.sampling.search.base import BestOf, Retry
+from ssd_jax.sampling.search.beams import Beams
 from ssd_jax.sampling.search.particles import Particles
 from ssd_jax.sampling.search.scores import Scores
 from ssd_jax.utils.errors import InputError
@@ -25,6 +26,7 @@ from ssd_jax.utils.errors import InputError
 __all__ = [
     "AutoregressiveFamily",
     "BaseSampler",
+    "Beams",
     "BestOf",
     "Context",
     "DefaultRule",

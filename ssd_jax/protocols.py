@@ -219,7 +219,7 @@ class Sample:
     prompt: str
     text: str  # the continuation alone
     tokens: list[int]  # the continuation's ids, without the end token that stopped it
-    ended: bool  # whether it stopped by itself, and not at `max_new_tokens`
+    ended: bool  # whether it stopped by itself or at a stop string, and not at `max_new_tokens`
     prompt_tokens_cut: int  # dropped from the prompt's start, for want of room in the window
     network_calls: int  # passes of the Transformer, one after another, summed over all candidates
     trajectory: Trajectory | None = dataclasses.field(default=None, repr=False)  # if asked for
@@ -228,7 +228,7 @@ class Sample:
     target: Any = None  # as it was given
     control: str | None = None  # the parts of the target that applied, with commas between
     gaps: list[str] | None = None  # what was written in each gap of a template, in any family
-    is_response: bool = False  # the model was trained on pairs, so the text stands by itself
+    is_response: bool = False  # to messages, or from a model of pairs: it stands by itself
     # Its "decoder", its "attempts", its "scores", and whether it "passed". See docs/sampling.md.
     info: dict[str, Any] = dataclasses.field(default_factory=dict, compare=False)
 

@@ -5,6 +5,7 @@ with a `text` column, or plain text with one sample on each line.
 
 With --model and --data in place of --samples, it reports each model's perplexity on a corpus.
 An SSD-LM is scored by its next-token head, and a masked model or a Diffusion-LM by a bound.
+With --model and --tasks, it runs those tasks of lm-evaluation-harness.
 """
 
 import argparse
@@ -14,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 import ssd_jax
-from ssd_jax.cli import common, file_flags, scoring_flags
+from ssd_jax.cli import common, file_flags, scoring_flags, tasks
 from ssd_jax.cli.output import WholeOutput, check_not_an_input
 from ssd_jax.config.sections import DEFAULT_DRAWS, DEFAULT_PARSER
 from ssd_jax.data.folders import find_files
@@ -33,6 +34,7 @@ _OF_OWN_PERPLEXITY = (
     "overwrite",
     *file_flags.NAMES,
 )
+_OF_TASKS = "model", "draws", "output", "overwrite", *tasks.NAMES
 
 
 def _parser() -> common.Parser:
@@ -71,6 +73,7 @@ def _parser() -> common.Parser:
         "--label", help="the label that all the samples should have: a name or an index"
     )
     wanted.add_argument("--label_column", help="the column that holds each sample's wanted label")
+    tasks.add_to(parser)
     return parser
 
 
@@ -82,9 +85,16 @@ def main(argv: Sequence[str] | None = None) -> None:
     file_flags.check_apply(args, files, *corpora)
     output = None
     if args.output:
+        files += args.include_path.rglob("*") if args.include_path else ()
         files += [path for each in corpora if each for path in find_files(each)]
         check_not_an_input(args.output, files, [*(args.model or ()), args.judge, args.classifier])
         output = WholeOutput(args.output, args.overwrite)
+    if args.tasks is not None:
+        table, as_json = tasks.run(args)
+        print(table)
+        if output:
+            output.write(as_json)
+        return
     if args.model:
         columns, about = _score_corpus(args), {"data": args.data}
     else:
@@ -96,6 +106,12 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 def _check_flags(parser: common.Parser, args: argparse.Namespace) -> None:
     given = [name for name, value in vars(args).items() if value != parser.get_default(name)]
+    if args.tasks is not None:
+        for name in (name for name in given if name not in _OF_TASKS):
+            raise ssd_jax.InputError(f"--tasks takes no --{name}.")
+        return
+    for name in (name for name in given if name in tasks.NAMES):
+        raise ssd_jax.InputError(f"--{name} goes with --tasks.")
     of_samples = [f"--{name}" for name in given if name not in _OF_OWN_PERPLEXITY]
     if (args.model or args.data) and of_samples:
         raise ssd_jax.InputError(
@@ -103,7 +119,9 @@ def _check_flags(parser: common.Parser, args: argparse.Namespace) -> None:
             "To score samples with a model, give --samples and --judge."
         )
     if not (args.samples or (args.model and args.data)):
-        raise ssd_jax.InputError("Give --samples, or both --model and --data. See --help.")
+        raise ssd_jax.InputError(
+            "Give --samples, or both --model and --data, or --model and --tasks. See --help."
+        )
     if args.draws is not None and not args.model:
         raise ssd_jax.InputError("--draws goes with --model.")
     if args.prompt_column and not (args.references or args.model):

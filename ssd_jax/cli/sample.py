@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import ssd_jax
-from ssd_jax.cli import common, file_flags, process_flags, steering_flags
+from ssd_jax.cli import common, constraint_flags, file_flags, process_flags, steering_flags
 from ssd_jax.cli.output import Output, check_not_an_input
 from ssd_jax.config.rules import parse_value
 from ssd_jax.config.sections import SAMPLE_SETTINGS
@@ -21,9 +21,8 @@ from ssd_jax.data.text_files import Record
 # The flags that are passed to `generate` unchanged.
 _ARGUMENTS = (
     *SAMPLE_SETTINGS,
-    *("require", "ban", "length", "template", "control"),
-    *("num_samples", "best_of", "rank_by", "seed", "batch_size"),
-    *("particles", "resample_every", "attempts"),
+    *("control", "num_samples", "best_of", "rank_by", "seed", "batch_size"),
+    *("particles", "resample_every", "attempts", "beams"),
 )
 
 
@@ -48,7 +47,7 @@ def _parser() -> common.Parser:
         "--prompts",
         type=Path,
         help="a text file with one prompt on each line, "
-        "or a table or JSON with a prompt, context_string or text column",
+        "or a table or JSON with a prompt, context_string, text or messages column",
     )
     source.add_argument(
         "--interactive", action="store_true", help="read prompts one at a time from standard input"
@@ -87,6 +86,7 @@ def _parser() -> common.Parser:
             help=field.metadata["meaning"] + f" ({allowed})" * bool(allowed),
         )
     steering_flags.add_to(parser)
+    constraint_flags.add_to(parser)
     file_flags.add_to(parser)
     process_flags.add_to(parser)
     return parser
@@ -128,6 +128,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         (args.template,) = args.template
     elif args.template and len(records) == 1:
         records *= len(args.template)
+    constraints = constraint_flags.arguments(args, records)
     prints = process_flags.join(args)
     from ssd_jax import parallel  # after --help, since they import JAX
     from ssd_jax.api import model_of
@@ -138,7 +139,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     guides, rewards = steering_flags.guides_and_rewards(args)
     classifiers = steering_flags.latent_classifiers(args)
     model = model_of(ssd_jax.load(args.model, dtype=args.dtype))
-    arguments = {name: getattr(args, name) for name in _ARGUMENTS}
+    arguments = {name: getattr(args, name) for name in _ARGUMENTS} | constraints
     arguments |= {"guides": guides, "rewards": rewards, "search": steering_flags.search(args)}
     arguments |= {"classifiers": classifiers, "targets": targets}
     job_for: Any = functools.partial(sample_job.Job.of, model, args, **arguments)

@@ -55,10 +55,17 @@ class Job(NamedTuple):
         if self.amount is not None:
             yield from edits_of(EditPlan(self.plan, self.amount), skip)
             return
-        screen = Screen(self.plan.model.tokenizer, self.plan.writer.codec.text_before)
+        plan, done = self.plan, skip
+
+        def text_before(prompt: int) -> str:  # a prompt that has its own plan is the first of that
+            own = done // plan.request.num_samples if plan.of_prompt else prompt
+            return plan.writer.codec.text_before(own)
+
+        screen = Screen(plan.model.tokenizer, text_before)
         try:
-            for sample in samples_of(self.plan, skip, screen if watch else None):
+            for sample in samples_of(plan, skip, screen if watch else None):
                 screen.clear()
+                done += 1
                 yield sample
         finally:
             screen.clear()

@@ -1,4 +1,4 @@
-"""The sampling command's flags for guides, rewards, lexical constraints and ranking."""
+"""The sampling command's flags for guides, rewards, searches and ranking."""
 
 import argparse
 import functools
@@ -25,10 +25,6 @@ class _ToGuide(argparse.Action):
         if self.dest in args.guides[-1]:
             raise InputError(f"{flag} is given twice. Begin each guide with its own --classifier.")
         args.guides[-1][self.dest] = self.const if self.nargs == 0 else value
-
-
-def _words(text: str) -> list[str]:
-    return [word for word in text.split(",") if word.strip()] or [text]
 
 
 def add_reward_flag(add: Callable[..., object]) -> None:
@@ -91,18 +87,15 @@ def add_to(parser: argparse.ArgumentParser) -> None:
         help="show the classifier only the block, and not its context",
     )
 
-    add = parser.add_argument_group("lexical constraints, which every sample meets").add_argument
-    for flag, rule in (("--require", "must appear"), ("--ban", "must not appear")):
-        meaning = f"words or phrases that {rule}, separated by commas"
-        add(flag, type=_words, action="extend", default=[], metavar="WORDS", help=meaning)
-    add("--length", type=int, nargs=2, metavar=("MIN", "MAX"), help="end after MIN to MAX tokens")
-    meaning = 'the whole text, with gaps: "The ___ is near the river."; may be repeated'
-    add("--template", action="append", help=meaning)
-
     add = parser.add_argument_group("rewards, checks and ranking").add_argument
     add_reward_flag(add)
     add("--particles", type=int, help="candidates that the rewards resample (default: 16 with one)")
     add("--resample_every", type=int, metavar="TOKENS", help="(default: 1)")
+    add(
+        "--beams",
+        type=int,
+        help="in next-token decoding, the width of the search for required words (default: 16)",
+    )
     add("--search", metavar="FILE.py:NAME", help="a search of your own")
     add(
         "--attempts",
@@ -113,7 +106,7 @@ def add_to(parser: argparse.ArgumentParser) -> None:
     add(
         "--rank_by",
         help="how to rank candidates: reward or classifier (the defaults when there is one), "
-        "or mbr (minimum Bayes risk)",
+        "mbr (minimum Bayes risk) or likelihood",
     )
 
 

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Self
 
 import tokenizers
 
@@ -13,6 +13,32 @@ from ssd_jax.utils.errors import InputError, explained
 # While the template runs, a character of private use stands for the first of a marker in a message.
 _FIRST_STAND_IN = 0x100000
 _HOLE = "\U0010fffd"
+
+
+class EncodedPrompt(str):
+    """A prompt whose context is `ids`, and not what encoding its text would give."""
+
+    ids: list[int]
+
+    @classmethod
+    def with_ids(cls, text: str, ids: list[int]) -> Self:
+        prompt = cls(text)
+        prompt.ids = ids
+        return prompt
+
+
+class TemplatedChat(EncodedPrompt):
+    """Messages as a chat template spells them. Only `ids` tells a real marker from a quoted one."""
+
+    @classmethod
+    def of(cls, tokenizer: Tokenizer, messages: Sequence[Message]) -> Self:
+        if not tokenizer.conventions.chat_template:
+            raise InputError(
+                "This model's tokenizer has no chat template, so its prompt can't be a list of "
+                "messages. Use a chat model, or write the prompt as text."
+            )
+        ids = tokenizer.opened(encode_chat(tokenizer, messages, for_reply=True))
+        return cls.with_ids(_rendered(tokenizer, messages, for_reply=True), ids)
 
 
 def encode_chat(

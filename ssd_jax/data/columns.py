@@ -5,7 +5,7 @@ from typing import Any
 
 from ssd_jax.config.sections import CHAT_COLUMNS
 from ssd_jax.data.conventions import trim
-from ssd_jax.data.conversations import Message, laid_out, read_messages
+from ssd_jax.data.conversations import Chat, Message, laid_out, read_messages
 from ssd_jax.data.objects import as_text, is_conversation, with_nested
 from ssd_jax.data.text_files import Cell, find_column, no_column
 
@@ -60,7 +60,9 @@ def prompt_in(cell: Cell) -> str:
     if not is_conversation(cell.value):
         return as_text(cell.value, cell.column, cell.place, numbers=True)
     messages = _messages(cell)
-    return laid_out(messages[:-1] if messages[-1].role == "assistant" else messages)
+    while messages and messages[-1].role == "assistant":
+        messages.pop()
+    return Chat.of(messages, cell.place)
 
 
 def _prompt_text(value: Any, name: str, place: str) -> str:

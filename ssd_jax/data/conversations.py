@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from ssd_jax.data.objects import as_text, is_conversation
 from ssd_jax.utils.errors import InputError
@@ -29,6 +29,20 @@ def laid_out(messages: Sequence[Message]) -> Conversation:
     """Each message follows a line such as <|user|>. A label in a message gets a backslash."""
     turns = (f"<|{role}|>\n" + re.sub(f"<{_REST_OF_LABEL}", r"<\\", x) for role, x in messages)
     return Conversation("\n".join(turns).rstrip())
+
+
+class Chat(str):
+    """A prompt of messages that awaits a reply. As a string it is their plain layout."""
+
+    messages: Sequence[Message]
+
+    @classmethod
+    def of(cls, messages: Sequence[Message], place: str) -> Self:
+        if not messages or messages[-1].role == "assistant":
+            raise InputError(f"{place} must end in a message for the assistant to answer.")
+        chat = cls(laid_out(messages))
+        chat.messages = messages
+        return chat
 
 
 def messages_in(text: str) -> list[Message]:

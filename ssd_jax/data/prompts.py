@@ -5,9 +5,11 @@ from pathlib import Path
 
 import numpy as np
 
+from ssd_jax.config.sections import CHAT_COLUMNS
 from ssd_jax.data import columns
-from ssd_jax.data.files import USUAL, Reading, read_cells, read_records
-from ssd_jax.data.text_files import Record, check_size
+from ssd_jax.data.files import USUAL, Reading, read_cells
+from ssd_jax.data.objects import as_text, is_conversation
+from ssd_jax.data.text_files import Cell, Record, check_size
 from ssd_jax.data.tokenizer import Tokenizer
 from ssd_jax.utils.errors import InputError
 
@@ -22,7 +24,8 @@ def read_prompts(path: Path, reading: Reading = USUAL, column: str | None = None
     if column:
         records = list(_in_column(path, reading, column))
     else:
-        records = list(read_records(path, [*PROMPT_COLUMNS, "text"], reading))
+        cells = read_cells(path, [*PROMPT_COLUMNS, "text", *CHAT_COLUMNS], reading)
+        records = [Record(_prompt_in(x), x.other_fields, x.place) for x in cells]
     if not records:
         raise InputError(f"{path} has no prompts.")
     if not column:
@@ -33,6 +36,12 @@ def read_prompts(path: Path, reading: Reading = USUAL, column: str | None = None
         agreed = {k: x for k, x in first.other_fields.items() if k in fields and fields[k] == x}
         distinct[text] = first._replace(other_fields=agreed)
     return list(distinct.values())
+
+
+def _prompt_in(cell: Cell) -> str:
+    if is_conversation(cell.value):
+        return columns.prompt_in(cell)
+    return as_text(cell.value, cell.column, cell.place)
 
 
 def _in_column(path: Path, reading: Reading, column: str) -> Iterator[Record]:

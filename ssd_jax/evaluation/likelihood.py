@@ -39,7 +39,7 @@ class Likelihoods(NamedTuple):
     error: float = 0.0  # the standard error that a bound's draws give the sum of `log_probs`
 
 
-def _rows(model: Model, texts: Any, prompts: Any) -> tuple[list[list[int]], list[int]]:
+def rows_of(model: Model, texts: Any, prompts: Any) -> tuple[list[list[int]], list[int]]:
     """Each text after the start token and its prompt, and where in its row it begins."""
     texts = _listed("texts", texts)
     if prompts is None or isinstance(prompts, str):
@@ -65,7 +65,7 @@ def exact(
     with_end: bool = False,
 ) -> Likelihoods:
     """Sums each text's next-token log-probabilities, given the start token and its prompt."""
-    rows, firsts = _rows(model, texts, prompts)
+    rows, firsts = rows_of(model, texts, prompts)
     _warn_of_unknown_words(model.tokenizer, (row[1:] for row in rows))
     sums, end = np.zeros(len(rows)), [model.tokenizer.end_id] * with_end
     for scored in score_rows(model, [row + end for row in rows], firsts, advance):
@@ -82,13 +82,26 @@ def bounded(
     advance: Progress = lambda share: None,
 ) -> Likelihoods:
     """Estimates the family's lower bound on the log-probability of each text with its end."""
+    return bounds_of_rows(model, *rows_of(model, texts, prompts), draws, seed, advance)
+
+
+def bounds_of_rows(
+    model: Model,
+    rows: Sequence[list[int]],
+    firsts: Sequence[int],
+    draws: int,
+    seed: int,
+    advance: Progress,
+    with_end: bool = True,
+) -> Likelihoods:
+    """The bound on each row's tokens from its index in `firsts`."""
     if (bound := model.family.likelihood_bound(model)) is None:
         raise InputError(
             f"A model of the family {model.family.name} has no variational bound. "
             "Use log_prob, which is exact."
         )
     draws = check_value("draws", draws, int, between(1, MAX_DRAWS))
-    (rows, firsts), window = _rows(model, texts, prompts), model.config.model.max_length
+    window = model.config.model.max_length
     for number, row in enumerate(rows, start=1):
         if len(row) > _longest_row(model):
             raise InputError(
@@ -97,7 +110,7 @@ def bounded(
     _warn_of_unknown_words(model.tokenizer, (row[1:] for row in rows))
     halves = np.zeros((len(rows), min(draws, 2)))  # independent, so that they show the error
     for index, (row, first) in enumerate(zip(rows, firsts, strict=True)):
-        for part in strided_windows(index, first, len(row) + 1, window):
+        for part in strided_windows(index, first, len(row) + with_end, window):
             example = _example(model, row, part)
             halves[index] += _halves(bound, example, np.uint32(seed), draws)
         advance(1 / len(rows))
@@ -153,6 +166,12 @@ def has_head(model: Model) -> bool:
     return "next_token" not in model.family.unused_settings(model.config.sample)
 
 
+def scored_by(model: Model) -> str:
+    if model.family.likelihood_bound(model) is not None:
+        return "the variational bound"
+    return "the next-token head" if has_head(model) else "next-token prediction"
+
+
 def perplexity_column(
     model: Model,
     texts: Sequence[str],
@@ -165,11 +184,10 @@ def perplexity_column(
     A bound always includes each text's end, and with `with_end` an exact score does too.
     """
     is_bound = model.family.likelihood_bound(model) is not None
-    exactly = "the next-token head" if has_head(model) else "next-token prediction"
     texts = list(map(Markers(model.tokenizer.markers.values()).removed, texts))
     given = len(texts)
     if is_bound:
-        fits = [len(row) <= _longest_row(model) for row in _rows(model, texts, prompts)[0]]
+        fits = [len(row) <= _longest_row(model) for row in rows_of(model, texts, prompts)[0]]
         texts = list(itertools.compress(texts, fits))
         prompts = prompts and list(itertools.compress(prompts, fits))
     with progress_bar() as bar:
@@ -193,7 +211,7 @@ def perplexity_column(
     if is_bound and draws > 1:
         scores |= {name: {"value": float(value)} for name, value in errors.items()}
     return {
-        "scored_by": "the variational bound" if is_bound else exactly,
+        "scored_by": scored_by(model),
         "counts": {
             "texts": len(texts),
             "tokens": int(counts.sum()),

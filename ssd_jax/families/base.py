@@ -150,7 +150,7 @@ class TextFamily(BaseFamily):
         if is_spaced.any() and request.constraints.template is None:
             found.append((NewWord(tokenizer.follows_a_space), is_spaced))
         if constraint := build_constraint(
-            request.constraints, tokenizer, request.settings, prompts
+            request.constraints, tokenizer, request.settings, prompts, request.stop
         ):
             found.append(constraint)
         if specs and by_draws:  # last, since it draws under all the other guidance

@@ -70,6 +70,7 @@ class Request:
     seed: int
     batch_size: int
     trajectory: bool
+    stop: Sequence[str] = ()
     warns_of_prompts: bool = True
     is_edit: bool = False  # then the prompts are texts to change
 

@@ -4,6 +4,7 @@ import functools
 import logging
 import os
 
+from ssd_jax.data.chat import EncodedPrompt, TemplatedChat
 from ssd_jax.data.pairs import prompt_context
 from ssd_jax.data.tokenizer import Tokenizer
 from ssd_jax.families.family import Model, Request
@@ -24,6 +25,8 @@ def encode_prompt(model: Model, prompt: str) -> list[int]:
     tokenizer = model.tokenizer
     if model.responds:
         return prompt_context(tokenizer, prompt)
+    if isinstance(prompt, EncodedPrompt):
+        return list(prompt.ids)
     return tokenizer.opened(tokenizer.encode(tokenizer.trimmed(prompt)))
 
 
@@ -114,7 +117,8 @@ class TextCodec:
         elif not tokenizer.trimmed(prompt):
             text = _without_added_space(tokenizer, text)
         own = continuation.tokens, continuation.ended, cut, continuation.calls
-        return Sample(prompt, text, *own, gaps=self._gaps(continuation, text))
+        gaps, is_reply = self._gaps(continuation, text), isinstance(prompt, TemplatedChat)
+        return Sample(str(prompt), text, *own, gaps=gaps, is_response=is_reply)
 
     def _gaps(self, continuation: Continuation, text: str) -> list[str] | None:
         if not (self._literals and continuation.ended):

@@ -90,7 +90,7 @@ def score_rows(
             for column in range(first, stop)
         ]
         counts = np.cumsum([each.stop - each.first_scored for each in batch])
-        losses, entropies = (
+        losses, entropies, _ = (
             np.split(each, counts[:-1]) for each in _losses_at(network, hidden, tokens, places)
         )
         yield from map(ScoredWindow, batch, losses, entropies, hidden)
@@ -98,12 +98,38 @@ def score_rows(
             advance(len(indices) / len(windows))
 
 
+def score_ends(
+    model: Model,
+    rows: Sequence[Sequence[int]],
+    counts: Sequence[int],
+    advance: Callable[[float], None],
+) -> list[tuple[float, bool]]:
+    """The log-probability of each row's last `counts` tokens, and whether greedy text has them.
+
+    The last token is never read, so a row may be one token longer than the window.
+    """
+    network, found = model.family.next_token_model(model), [(0.0, True)] * len(rows)
+    inputs = [row[:-1] for row in rows]
+    for indices, tokens, _ in padded_batches(inputs, model.config.model.max_length):
+        hidden = np.asarray(_hidden(network, tokens), np.float32)
+        tokens, places = np.pad(tokens, ((0, 0), (0, 1))), []
+        for place, index in enumerate(indices):
+            tokens[place, (last := len(inputs[index]))] = rows[index][-1]
+            places += [(place, column) for column in range(last - counts[index] + 1, last + 1)]
+        bounds = np.cumsum([counts[index] for index in indices])[:-1]
+        scores = np.split(_losses_at(network, hidden, tokens, places), bounds, axis=1)
+        for index, (losses, _, is_best) in zip(indices, scores, strict=True):
+            found[index] = -float(losses.sum()), bool(is_best.all())
+        advance(len(indices) / len(rows))
+    return found
+
+
 def _losses_at(
     network: NextTokenModel,
     hidden: Float[np.ndarray, "batch length width"],
-    tokens: Int[np.ndarray, "batch length"],
+    tokens: Int[np.ndarray, "batch columns"],
     places: Sequence[tuple[int, int]],
-) -> Float[np.ndarray, "2 places"]:
+) -> Float[np.ndarray, "3 places"]:
     """The losses at `places` only, since the output head is a third of GPT-2's cost."""
     filled = [*places, *list(places[:1]) * (-len(places) % _HEAD_ROWS)]
     chunks = np.array(filled).reshape(-1, _HEAD_ROWS, 2).transpose(0, 2, 1)
@@ -128,7 +154,9 @@ def _losses(
     network: NextTokenModel,
     hidden: Float[Array, "n width"],
     targets: Int[Array, " n"],
-) -> Float[Array, "2 n"]:
+) -> Float[Array, "3 n"]:
+    """Each target's loss, the entropy there, and whether it is the best token."""
     log_probs = jax.nn.log_softmax(network.logits(hidden))
     own = jnp.take_along_axis(log_probs, targets[:, None], axis=1)[:, 0]
-    return -jnp.stack([own, (jnp.exp(log_probs) * log_probs).sum(axis=1)])
+    entropies = -(jnp.exp(log_probs) * log_probs).sum(axis=1)
+    return jnp.stack([-own, entropies, log_probs.argmax(axis=1) == targets])

@@ -14,6 +14,7 @@ import numpy as np
 import regex
 
 from ssd_jax.config.rules import between, check_value, refuse_conflicts
+from ssd_jax.data.chat import TemplatedChat
 from ssd_jax.data.words import SPELLED_WORD, is_word
 from ssd_jax.families.family import Model
 from ssd_jax.guidance.lexical.layout import NEW_WORD, Layout, first_opening
@@ -67,6 +68,9 @@ def plan_edit(
                 request.constraints.any_given
                 or search != SearchRequest([])
                 or "max_new_tokens" in request.changed
+            ),
+            "An edit rewrites a whole text, so it takes no stop string and no messages.": (
+                request.stop or any(isinstance(text, TemplatedChat) for text in request.prompts)
             ),
             f"A masked model's edit takes no {' or '.join(_OF_WRITING)}.": (
                 model.family.mask_reader(model) and request.changed & {*_OF_WRITING}

@@ -31,19 +31,23 @@ from ssd_jax.sampling.decoders.diffusion import Diffusion
 from ssd_jax.sampling.decoders.next_token import NextToken
 from ssd_jax.sampling.infilling import Infiller
 from ssd_jax.sampling.loop import Decoder
-from ssd_jax.sampling.request import SearchRequest, check_request
+from ssd_jax.sampling.request import Prompt, SearchRequest, check_request
 from ssd_jax.sampling.search.base import BestOf, Retry, Search
+from ssd_jax.sampling.search.beam_writer import BeamWriter
+from ssd_jax.sampling.search.beams import Beams
 from ssd_jax.sampling.search.driver import Stage
 from ssd_jax.sampling.search.particles import Particles
 from ssd_jax.sampling.search.scores import Scorer
-from ssd_jax.utils.errors import InputError
+from ssd_jax.sampling.stopping import StoppingCodec
+from ssd_jax.utils.errors import InputError, located
 
 log = logging.getLogger(__name__)
 
 _MAX_CANDIDATES = 10**7
-_DEFAULT_PARTICLES = 16
+_DEFAULT_PARTICLES = _DEFAULT_BEAMS = 16
+_STOP_CHECK_TOKENS = 4  # each check is a return to the host
 _GUIDED_ATTEMPTS, _CONSTRAINED_ATTEMPTS = 8, 16  # an attempt with a gradient costs far more
-_SEED_STRIDE = 2_654_435_761  # so that nearby seeds share none of their templates' seeds
+_SEED_STRIDE = 2_654_435_761  # so that nearby seeds share none of their prompts' seeds
 _HEAD_MODES = "verify", "next_token"
 _ONLY_FILLS = (
     "A masked LM can't write from nothing. Give it a text to edit, or a template whose gaps are "
@@ -58,7 +62,7 @@ class Plan(NamedTuple):
     writer: Writer
     scorer: Scorer
     stages: tuple[Stage, ...]  # each chooses among what the next one finds
-    # With a list of templates, each prompt has a plan of its own, and the rest is the first one's.
+    # If constraints differ by prompt, each prompt has its own plan, and the rest is the first's.
     of_prompt: Callable[[int], "Plan"] | None = None
 
     @property
@@ -67,30 +71,37 @@ class Plan(NamedTuple):
         return math.prod(stage.size for stage in self.stages)
 
 
-def make_plan(model: Model, prompts: str | Sequence[str] = "", **arguments: Any) -> Plan:
+def make_plan(model: Model, prompts: Prompt | Sequence[Prompt] = "", **arguments: Any) -> Plan:
     """Takes `generate`'s arguments, and refuses whatever is wrong with them."""
     return plan_of(model, *check_request(model, prompts, **arguments))
 
 
 def plan_of(model: Model, request: Request, asked: SearchRequest) -> Plan:
-    if isinstance(templates := request.constraints.template, list) and model.family.continues_text:
+    if (constraints := request.constraints).differ_by_prompt and model.family.continues_text:
         of_prompt = functools.partial(_of_prompt, model, request, asked)
-        for index in dict(zip(templates, range(len(request.prompts)), strict=False)).values():
-            of_prompt(index)  # so that a bad one is refused before any is written
-        first = dataclasses.replace(
-            request, constraints=request.constraints._replace(template=templates[0])
-        )
+        distinct = {repr(constraints.of_prompt(n)): n for n in range(len(request.prompts))}
+        for index in distinct.values():  # so that a bad one is refused before any is written
+            with located(f"Prompt {index + 1}"):
+                of_prompt(index)
+        first = dataclasses.replace(request, constraints=constraints.of_prompt(0))
         return plan_of(model, first, asked)._replace(of_prompt=of_prompt)
     request = model.family.check_request(model, _with_decoder(model, request))
+    if request.stop and (constraints.template is not None or request.targets):
+        raise InputError("A template or a target is of the whole text, so it takes no stop string.")
     scorer = _scorer(model, request, asked)
     infiller = Infiller.of(model, request)
     if model.family.fills_only(model) and not (infiller or request.is_edit):
         raise InputError(_ONLY_FILLS)
-    stages = _stages(model, request, asked, scorer, infiller is not None)
+    beams = _beams(model, request, asked)
+    stages = _stages(model, request, asked, scorer, infiller is not None, beams > 1)
     request = _widened(request, stages) if asked.rewards else request
     if infiller and not any(stage.resample_every for stage in stages):
         free = dataclasses.replace(request, constraints=LexicalConstraints())
         writer = _writer(model, request, stages, free)._replace(write=infiller.write)
+    elif beams > 1:
+        writer = _writer(model, dataclasses.replace(request, batch_size=1), stages, request)
+        search = asked.search if isinstance(asked.search, Beams) else Beams()
+        writer = writer._replace(write=BeamWriter(model, request, search, beams).write)
     else:
         writer = _writer(model, request, stages, request)
     return Plan(model, request, writer, scorer._replace(codec=writer.codec), stages)
@@ -100,7 +111,7 @@ def _of_prompt(model: Model, request: Request, asked: SearchRequest, index: int)
     own = slice(index, index + 1)
     changes: Any = {
         "prompts": request.prompts[own],
-        "constraints": request.constraints._replace(template=request.constraints.template[index]),
+        "constraints": request.constraints.of_prompt(index),
         "guides": [
             x if x.targets is None else dataclasses.replace(x, targets=x.targets[own])
             for x in request.guides
@@ -214,7 +225,7 @@ def _writer(model: Model, request: Request, stages: Sequence[Stage], of_loop: Re
     decoder = _decoder(model, _paced(model, request, pause), pause, rows)
     guided = family.guidance(model, of_loop, decoder)
     period = max((tokens_per_gradient(x, decoder) for x in request.guides if x.steers), default=1)
-    return Writer(
+    writer = Writer(
         codec=family.codec(model, request, decoder),
         decoder=decoder,
         guidance=tuple(guidance for guidance, _ in guided),
@@ -225,6 +236,17 @@ def _writer(model: Model, request: Request, stages: Sequence[Stage], of_loop: Re
         align_every=period if period > 1 and decoder.name == "verified" else None,
         inspect=GradientCheck(request.guides),
     )
+    return _stopping(model, request, writer) if request.stop else writer
+
+
+def _stopping(model: Model, request: Request, writer: Writer) -> Writer:
+    codec: Any = StoppingCodec(writer.codec, request.stop)
+    if not model.family.continues_text:  # it writes all of a text at once, which can only be cut
+        return writer._replace(codec=codec)
+    # No draft is accepted past a pause, so there is room for two between checks.
+    drafted = 2 * (request.settings.draft_length + 1) * (writer.decoder.name == "verified")
+    every = max(_STOP_CHECK_TOKENS, drafted)
+    return writer._replace(codec=codec, check=codec.check, check_every=every)
 
 
 def _paced(model: Model, request: Request, pause: int | None) -> SampleConfig:
@@ -254,10 +276,48 @@ def _scorer(model: Model, request: Request, asked: SearchRequest) -> Scorer:
     )
 
 
+def _beams(model: Model, request: Request, asked: SearchRequest) -> int:
+    """The width of the search for required words, or 1 if there is no such search."""
+    settings, constraints = request.settings, request.constraints
+    if asked.beams is asked.search is None and not constraints.requires_words:
+        return 1
+    by_tokens = _chooses_head(model, settings) or not model.family.sampler(model, settings)
+    obstacles = {
+        "Beams search for a sentence that has required words. Give some.": (
+            not constraints.requires_words
+        ),
+        "Beams need next-token decoding. If the model has a head, add --next_token true "
+        "(next_token=True).": not by_tokens,
+        "Beams follow the model's own likelihood, so they take no guide, particles, template, "
+        "cfg_scale or stop_at_end=false.": (
+            any(guide.steers for guide in request.guides)
+            or (asked.particles or 1) > 1
+            or (asked.rewards and (asked.best_of == 1 or asked.rank_by not in (None, "reward")))
+            or constraints.template is not None
+            or settings.cfg_scale != 1
+            or not settings.stop_at_end
+        ),
+    }
+    is_own = isinstance(asked.search, Beams)
+    if asked.beams is None and not is_own:
+        has_other = asked.attempts or asked.search or asked.rewards or asked.best_of > 1
+        return 1 if has_other or any(obstacles.values()) else _DEFAULT_BEAMS
+    if (beams := asked.beams or _DEFAULT_BEAMS) > 1:
+        refuse_conflicts(obstacles)
+    elif is_own:
+        raise InputError("This search has nothing to choose from. Set beams to 2 or more.")
+    return beams
+
+
 def _stages(
-    model: Model, request: Request, asked: SearchRequest, scorer: Scorer, infills: bool
+    model: Model,
+    request: Request,
+    asked: SearchRequest,
+    scorer: Scorer,
+    infills: bool,
+    has_beams: bool,
 ) -> tuple[Stage, ...]:
-    rewards, best_of, rank_by, particles, resample_every, attempts, own = asked
+    rewards, best_of, rank_by, particles, resample_every, attempts, own, _ = asked
     settings, can_check = request.settings, bool(scorer.checked or scorer.checks_fluency)
     diffuses = "steps" in model.family.sample_settings and not _chooses_head(model, settings)
     has_fixed_order = request.is_joint or infills or settings.unmasking == "confidence"
@@ -276,13 +336,16 @@ def _stages(
         by_draws = (
             request.is_joint and reads_draws(steering) and not request.constraints.forces_words
         )
-        chooses = by_draws or infills  # among candidates, as it writes
+        chooses = by_draws or infills or has_beams  # among candidates, as it writes
         if is_as_published or is_greedy or chooses or particles > 1 or not can_check:
             attempts = 1
     refuse_conflicts(
         {
             "rank_by needs candidates to rank: set best_of to 2 or more.": rank_by and best_of == 1,
             "To rank by rewards, give some.": rank_by == "reward" and not rewards,
+            "To rank by likelihood, the model must have next-token probabilities.": (
+                rank_by == "likelihood" and not model.has_next_token_probabilities
+            ),
             "To rank by a classifier, give one. A Guide of your own scores one block, and not a "
             "finished text, so give rank_by a function of a list of texts instead.": (
                 rank_by == "classifier" and not scorer.encoders

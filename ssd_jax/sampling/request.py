@@ -1,6 +1,6 @@
 """Checks the types and the ranges of `generate`'s arguments. It infers nothing."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ssd_jax.config.rules import (
@@ -13,17 +13,25 @@ from ssd_jax.config.rules import (
     updated,
 )
 from ssd_jax.config.sections import SAMPLE_SETTINGS, SEED
+from ssd_jax.data.chat import EncodedPrompt, TemplatedChat
+from ssd_jax.data.conversations import Chat, read_messages
 from ssd_jax.data.text_files import check_length
+from ssd_jax.data.tokenizer import check_unicode
 from ssd_jax.families.family import Model, Request
 from ssd_jax.guidance.guide import Guide, spec_of
-from ssd_jax.guidance.lexical.constraints import LexicalConstraints
+from ssd_jax.guidance.lexical.constraints import LexicalConstraints, PerPrompt
 from ssd_jax.guidance.rewards import Reward, as_reward
 from ssd_jax.sampling.search.base import BestOf, Retry, Search
+from ssd_jax.sampling.search.beams import Beams
 from ssd_jax.sampling.search.particles import Particles
 from ssd_jax.sampling.search.scores import Ranking
 from ssd_jax.utils.errors import InputError
 
-_MOST = {"best_of": 1000, "particles": 1000, "attempts": 100, "resample_every": 2**16}
+_MOST = {"best_of": 1000, "particles": 1000, "beams": 256, "attempts": 100, "resample_every": 2**16}
+_MOST_STOPS, _LONGEST_STOP = 64, 1000
+_RANKINGS = "classifier", "reward", "mbr", "likelihood"
+
+Prompt = str | Sequence[Mapping[str, Any]]  # a text, or a list of messages
 
 
 class SearchRequest(NamedTuple):
@@ -36,11 +44,12 @@ class SearchRequest(NamedTuple):
     resample_every: int | None = None
     attempts: int | None = None
     search: Search | None = None
+    beams: int | None = None
 
 
 def check_request(
     model: Model,
-    prompts: str | Sequence[str],
+    prompts: Prompt | Sequence[Prompt],
     *,
     guides: Sequence[Guide] = (),
     targets: Any = None,
@@ -50,6 +59,7 @@ def check_request(
     seed: int = 0,
     batch_size: int = 16,
     trajectory: bool = False,
+    stop: str | Sequence[str] | None = None,
     **others: Any,
 ) -> tuple[Request, SearchRequest]:
     """`others` are the lexical constraints, the arguments of a search, and sampling settings."""
@@ -63,16 +73,16 @@ def check_request(
     settings = updated(model.config.sample, named)
     if not isinstance(guides, Sequence) or not all(isinstance(each, Guide) for each in guides):
         raise InputError("guides is a list of classifier.guide(label) or ssd_jax.Guide(function).")
-    texts = [prompts] if isinstance(prompts, str) else prompts
-    texts = [check_value("Each prompt", text, str) for text in texts]
-    if isinstance(templates := constraints.get("template"), list | tuple):
-        if not templates or len(texts) not in (0, 1, len(templates)):
-            raise InputError(
-                f"There are {len(templates)} templates and {len(texts)} prompts. Give at least "
-                "one template, and one prompt for all of them or one for each."
-            )
-        constraints["template"] = [check_value("A template", each, str) for each in templates]
-        texts *= len(templates) // max(len(texts), 1)
+    given = [prompts] if isinstance(prompts, str | Mapping) else list(prompts)
+    if given and all(isinstance(each, Mapping) for each in given):  # one conversation
+        given = [given]
+    texts = [prompt_text(model, each, f"Prompt {n}") for n, each in enumerate(given, start=1)]
+    for name, value in constraints.items():
+        if _is_per_prompt(name, value):
+            constraints[name] = _per_prompt(name, value, len(texts))
+            texts *= len(value) // max(len(texts), 1)
+    if len({len(x) for x in constraints.values() if isinstance(x, PerPrompt)}) > 1:
+        raise InputError("The constraints that differ by prompt must have as many entries each.")
     check_length("The list of prompts", max(map(len, texts), default=0))
     request = Request(
         prompts=texts,
@@ -88,8 +98,54 @@ def check_request(
         seed=check_value("seed", seed, int, SEED),
         batch_size=check_value("batch_size", batch_size, int, POSITIVE),
         trajectory=trajectory,
+        stop=_stops(stop),
     )
     return request, _checked(SearchRequest(**search))
+
+
+def prompt_text(model: Model, prompt: Any, place: str = "The prompt") -> str:
+    """Lays out messages. A model of pairs gets the plain layout, which its codec reads back."""
+    if isinstance(prompt, list | tuple) and all(isinstance(each, Mapping) for each in prompt):
+        prompt = Chat.of(read_messages(map(dict, prompt), place), place)
+    if isinstance(prompt, Chat) and not model.responds:
+        return TemplatedChat.of(model.tokenizer, prompt.messages)
+    if not isinstance(prompt, str):
+        raise InputError(f"Each prompt must be a string or a list of messages, not {prompt!r:.80}.")
+    return prompt if isinstance(prompt, EncodedPrompt) else str(prompt)
+
+
+def _is_per_prompt(name: str, value: Any) -> bool:
+    if not isinstance(value, list | tuple):
+        return False
+    return name == "template" or any(isinstance(each, list | tuple) for each in value)
+
+
+def _per_prompt(name: str, values: Sequence[Any], prompts: int) -> PerPrompt:
+    kind = {"template": "template", "length": "length"}.get(name, f"{name} list")
+    if not values or prompts not in (0, 1, len(values)):
+        raise InputError(
+            f"There are {len(values)} {kind}s and {prompts} prompts. Give at least "
+            f"one {kind}, and one prompt for all of them or one for each."
+        )
+    if name == "template":
+        return PerPrompt(check_value("A template", each, str) for each in values)
+    if not all(isinstance(each, list | tuple) for each in values):
+        raise InputError(
+            f"If {name} differs by prompt, each of its entries is a list. "
+            'Alternatives are one string, as in "stand|stood".'
+        )
+    return PerPrompt(values)
+
+
+def _stops(given: Any) -> tuple[str, ...]:
+    listed = given if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+    stops = [] if given is None else [check_value("A stop string", x, str) for x in listed]
+    if len(stops) > _MOST_STOPS or not all(0 < len(x) <= _LONGEST_STOP for x in stops):
+        raise InputError(
+            f"There may be {_MOST_STOPS} stop strings, each of 1 to {_LONGEST_STOP:,} characters."
+        )
+    check_unicode("".join(stops))
+    return tuple(stops)
 
 
 def _checked(given: SearchRequest) -> SearchRequest:
@@ -101,9 +157,11 @@ def _checked(given: SearchRequest) -> SearchRequest:
     if not isinstance(given.rewards, Sequence) or isinstance(given.rewards, str):
         raise InputError("rewards is a list of functions, each of which scores a list of texts.")
     if not (given.rank_by is None or callable(given.rank_by)):
-        check_value("rank_by", given.rank_by, str, one_of("classifier", "reward", "mbr"))
+        check_value("rank_by", given.rank_by, str, one_of(*_RANKINGS))
     if given.search is not None:
-        if not isinstance(given.search, BestOf | Retry | Particles):
-            raise InputError("search is an instance of ssd_jax.extend.BestOf, Retry or Particles.")
+        if not isinstance(given.search, BestOf | Retry | Particles | Beams):
+            raise InputError(
+                "search is an instance of ssd_jax.extend.BestOf, Retry, Particles or Beams."
+            )
         check_fields(given.search)
     return given._replace(rewards=list(map(as_reward, given.rewards)), **counts)

@@ -29,6 +29,7 @@ class ConstraintGuidance(NamedTuple):
     can_finish: Bool[Array, "written states"]  # whether a text can still meet every rule from there
     owed: Float[Array, " states"]  # the fewest tokens that lead from there to meeting the rules
     late_cost: Float[Array, ""]  # of not ending the text when under half a block is left
+    pace: Float[Array, ""]  # the required tokens that fall due with each free token
 
     @property
     def last_step(self) -> int:
@@ -91,7 +92,10 @@ class ConstraintGuidance(NamedTuple):
         is_late = (most - after < size / 2) & (jnp.arange(len(self.owed)) != DONE)
         free = after - (self.owed[START] - self.owed[state])
         cost = jnp.clip(_FIRST_COST + _COST_PER_FREE_TOKEN * free, _FIRST_COST, _MOST_COST)
-        costs = cost * self.owed + self.late_cost * is_late
+        # A token that is due costs the most, so the words come one by one and not all at the limit.
+        left = jnp.minimum(self.owed, self.owed[START])
+        due = jnp.clip(self.pace * free - (self.owed[START] - left), 0, left)
+        costs = cost * self.owed + (_MOST_COST - cost) * due + self.late_cost * is_late
         return jnp.where(self.can_finish[jnp.minimum(after, most + 1)], -costs, -jnp.inf)
 
     def _log_mass(self, logits: Float[Array, " vocab"]) -> Float[Array, " kinds"]:

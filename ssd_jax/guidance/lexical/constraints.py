@@ -1,8 +1,9 @@
 """Turns required words, banned words, a length and a template into an automaton on tokens."""
 
+import functools
 import math
 from collections.abc import Iterable, Sequence, Sized
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import regex
@@ -24,8 +25,13 @@ _LATE_COST = 30.0
 # A block that ends in a banned word owes so many tokens, since what rescues it is seldom a word.
 _OWED_ON_A_BAN = 10
 _MAX_CHARACTERS = 10_000
+_BAR = regex.compile(r"(?<!\\)\|")  # between alternatives
 
 Words = str | Sequence[str]
+
+
+class PerPrompt(list):
+    """A constraint's value for each prompt, until a plan splits them up."""
 
 
 class LexicalConstraints(NamedTuple):
@@ -34,7 +40,14 @@ class LexicalConstraints(NamedTuple):
     require: Words = ()
     ban: Words = ()
     length: Sequence[int] | None = None
-    template: Any = None  # a string. Until a plan splits them up, it may be one for each prompt.
+    template: Any = None
+
+    @property
+    def differ_by_prompt(self) -> bool:
+        return any(isinstance(each, PerPrompt) for each in self)
+
+    def of_prompt(self, index: int) -> Self:
+        return type(self)(*(x[index] if isinstance(x, PerPrompt) else x for x in self))
 
     @property
     def must_end(self) -> bool:
@@ -46,8 +59,12 @@ class LexicalConstraints(NamedTuple):
         return self.must_end or any(not isinstance(x, Sized) or len(x) for x in lists)
 
     @property
+    def requires_words(self) -> bool:
+        return not isinstance(self.require, Sized) or any(self.require)
+
+    @property
     def forces_words(self) -> bool:
-        return self.template is not None or not isinstance(self.require, Sized) or any(self.require)
+        return self.template is not None or self.requires_words
 
     def tokens_to_write(self, max_new_tokens: int) -> int:
         """The most tokens that a sample can take, with an end token if it must have one."""
@@ -59,23 +76,25 @@ def build_constraint(
     tokenizer: Tokenizer,
     settings: SampleConfig,
     prompts: Sequence[str],
+    stops: Sequence[str] = (),
 ) -> tuple[ConstraintGuidance, Int[np.ndarray, " prompts"]] | None:
     """Compiles any constraints into an automaton on tokens, with its state after each prompt."""
     rules, must_end = _patterns(constraints, tokenizer), constraints.must_end
-    _check_known(constraints, tokenizer)
     if not rules and not must_end:
         return None
     if must_end and not settings.stop_at_end:
         raise InputError("A length or a template says where the text ends: set stop_at_end=true.")
+    if stops and not settings.stop_at_end:
+        raise InputError("With required or banned words, a stop string needs stop_at_end=true.")
     fewest, most = _limits(constraints.length, settings.max_new_tokens)
 
-    machine = patterns.all_of(rules, [_as_read(x, tokenizer, constraints) for x in prompts])
+    machine = patterns.all_of(rules, [_as_read(x, tokenizer, constraints) for x in prompts], stops)
     kinds, free = _on_tokens(machine.moves, tokenizer, constraints.template is not None)
     end, closing = kinds[tokenizer.end_id], np.where(machine.accepting, DONE, DEAD)
     if settings.stop_at_end:
         free[:, end] = closing
     early, last = free.copy(), np.zeros_like(free)
-    early[:, end] = DEAD
+    early[early == DONE] = early[:, end] = DEAD
     last[:, end if must_end else slice(None)] = closing if must_end else closing[:, None]
     moves = np.stack([early, free, last]).astype(np.int32)
     moves[:, DONE] = DONE
@@ -87,6 +106,9 @@ def build_constraint(
             "They conflict, or need more tokens, or need a spelling that the tokenizer lacks."
         )
     owed = _tokens_owed(free, machine.accepting) + _OWED_ON_A_BAN * machine.on_a_ban
+    # The required tokens part the free ones into equal runs. A template says where its own go.
+    is_paced = constraints.requires_words and constraints.template is None and owed[START] < most
+    pace = (owed[START] + 1) / (most - owed[START]) if is_paced else 0
     arrays: Any = (
         kinds,
         _bucketed(moves, DEAD, first_axis=1),
@@ -94,6 +116,7 @@ def build_constraint(
         _bucketed(can_finish, False),
         _bucketed(owed, np.inf).astype(np.float32),
         np.float32(_LATE_COST * must_end),
+        np.float32(pace),
     )
     return ConstraintGuidance(*arrays), machine.starts
 
@@ -106,12 +129,13 @@ def _as_read(prompt: str, tokenizer: Tokenizer, constraints: LexicalConstraints)
 
 def _patterns(constraints: LexicalConstraints, tokenizer: Tokenizer) -> list[patterns.Pattern]:
     rules: list[patterns.Pattern] = []
-    if required := _words("required", constraints.require, tokenizer):
+    if required := _required(constraints.require, tokenizer):
         rules.append(patterns.Required(required))
-    if banned := _words("banned", constraints.ban, tokenizer):
+    if banned := _banned(constraints.ban, tokenizer):
         rules.append(patterns.Banned(banned))
     if constraints.template is not None:
         rules.append(patterns.Template(literals_of(constraints.template, tokenizer)))
+        _known([constraints.template], tokenizer)
     return rules
 
 
@@ -146,26 +170,45 @@ def _spelled(text: str, tokenizer: Tokenizer) -> str:
     return text.replace(text.strip(), tokenizer.as_written(text.strip()).strip(), 1)
 
 
-def _words(kind: str, given: Words, tokenizer: Tokenizer) -> list[str]:
+def _alternatives(kind: str, given: Words) -> list[list[str]]:
+    """Each entry as the words that bars part in it."""
     listed = given if isinstance(given, Iterable) and not isinstance(given, str) else [given]
-    words = [" ".join(_text(f"A {kind} word", word).split()) for word in listed]
-    if not all(words):
-        raise InputError(f"A {kind} word can't be empty.")
+    entries = (_BAR.split(_text(f"A {kind} word", entry)) for entry in listed)
+    groups = [[" ".join(word.replace("\\|", "|").split()) for word in each] for each in entries]
+    if not all(map(all, groups)):
+        raise InputError(
+            f"A {kind} word can't be empty. A | parts alternatives, and \\| is the bar itself."
+        )
+    return groups
+
+
+def _required(given: Words, tokenizer: Tokenizer) -> list[tuple[str, ...]]:
+    groups = (_known(each, tokenizer) for each in _alternatives("required", given))
+    return sorted({tuple(_spelled(x, tokenizer).strip() or x for x in each) for each in groups})
+
+
+def _banned(given: Words, tokenizer: Tokenizer) -> list[str]:
+    words = [word for each in _alternatives("banned", given) for word in each]
     # A ban holds as typed too, and with the other apostrophe or a no-break space.
     alike = ("'", "’"), ("’", "'"), (" ", "\u00a0"), ("", "")
-    typed = [word.replace(*pair) for word in words for pair in alike] if kind == "banned" else []
+    typed = [word.replace(*pair) for word in words for pair in alike]
     return sorted({*typed, *(_spelled(word, tokenizer).strip() or word for word in words)})
 
 
-def _check_known(constraints: LexicalConstraints, tokenizer: Tokenizer) -> None:
-    required = (
-        [constraints.require] if isinstance(constraints.require, str) else constraints.require
-    )
-    given = " ".join([*required, constraints.template or ""])
-    for word in filter(is_word, regex.findall(WORD, composed(given.replace("_", " ")))):
-        cases = tokenizer.encode([word, word.lower(), word.title()])
-        if all(tokenizer.unknown_id in ids for ids in cases):
-            raise InputError(f"The model's tokenizer doesn't know {word!r}, so it can't write it.")
+def _known(alternatives: Sequence[str], tokenizer: Tokenizer) -> list[str]:
+    """The alternatives that the tokenizer can write, of which there must be one."""
+
+    def unknown_in(text: str) -> str | None:
+        for word in filter(is_word, regex.findall(WORD, composed(text.replace("_", " ")))):
+            cases = tokenizer.encode([word, word.lower(), word.title()])
+            if all(tokenizer.unknown_id in ids for ids in cases):
+                return word
+        return None
+
+    if not (known := [each for each in alternatives if not unknown_in(each)]):
+        word = unknown_in(alternatives[0])
+        raise InputError(f"The model's tokenizer doesn't know {word!r}, so it can't write it.")
+    return known
 
 
 def _limits(length: Sequence[int] | None, max_new_tokens: int) -> tuple[int, int]:
@@ -188,15 +231,22 @@ def _on_tokens(
     """
     columns, everywhere = np.ascontiguousarray(by_byte.T), np.arange(len(by_byte), dtype=np.int16)
     ruled_out = tokenizer.special_ids - {tokenizer.unknown_id} if only_text else ()
+    dead, unread = np.full_like(everywhere, DEAD).tobytes(), everywhere.tobytes()
+    distinct: dict[bytes, bytes] = {}
+
+    @functools.cache  # after a letter or two, most tokens have the same effect as many others
+    def after(states: bytes, symbol: int) -> bytes:
+        moved = columns[symbol].take(np.frombuffer(states, np.int16)).tobytes()
+        return distinct.setdefault(moved, moved)
+
     numbers: dict[tuple[bytes, bool], int] = {}
     kinds = []
     for id_, piece in enumerate(tokenizer.pieces):
         if id_ in (tokenizer.start_id, *tokenizer.end_ids):
             piece = b"\n"  # which is what stands for it in a sample's text
-        states = np.full_like(everywhere, DEAD) if id_ in ruled_out else everywhere
-        for symbol in patterns.symbols_of(piece):
-            states = columns[symbol].take(states)
-        kinds.append(numbers.setdefault((states.tobytes(), id_ in tokenizer.end_ids), len(numbers)))
+        first = dead if id_ in ruled_out else unread
+        states = functools.reduce(after, patterns.symbols_of(piece), first)
+        kinds.append(numbers.setdefault((states, id_ in tokenizer.end_ids), len(numbers)))
     moves = np.stack([np.frombuffer(states, np.int16) for states, _ in numbers], axis=1)
     return np.array(kinds, np.int32), moves
 

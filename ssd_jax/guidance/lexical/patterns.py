@@ -20,6 +20,7 @@ _OF_A_LETTER, _OF_ANOTHER, SYMBOLS = 256, 512, 768  # the first two are added to
 # UTF-8 has neither byte. One opens a word that needs no boundary, and one marks a prompt's matches.
 _ANYWHERE, _IN_PROMPT = b"\xff", b"\xfe"
 _VISIBLE, _ANY_MORE = -1, -2  # a gap is one of each
+_STOPPED = object()  # the state after a stop string
 _CASES: tuple[Callable[[str], str], ...] = (str, str.lower, str.upper, str.title, str.capitalize)
 _TOO_LARGE = (
     f"These constraints need more than {MAX_STATES:,} states together. That is room for about 6 "
@@ -66,14 +67,16 @@ class _Words:
     Its state is the set of partial matches, which has b"" just after a word boundary.
     """
 
-    def __init__(self, words: Sequence[str], breaks_in_doubt: bool) -> None:
+    def __init__(self, groups: Sequence[Sequence[str]], breaks_in_doubt: bool) -> None:
+        """The words of a group are alternatives, which count as one."""
+        words = [word for group in groups for word in group]
         if sum(map(len, words)) > 100 * MAX_STATES:
             raise InputError(_TOO_LARGE)
         self.breaks_in_doubt = breaks_in_doubt
         # bytes.lower() covers ASCII, and these forms cover the other letters.
-        self.spellings = [{_spelling(case(word)) for case in _CASES} for word in words]
-        pairs = zip(words, self.spellings, strict=True)
-        self.end_anywhere = {x for word, forms in pairs if not is_letter(word[-1]) for x in forms}
+        cased = {word: {_spelling(case(word)) for case in _CASES} for word in words}
+        self.spellings = [{x for word in group for x in cased[word]} for group in groups]
+        self.end_anywhere = {x for word in words if not is_letter(word[-1]) for x in cased[word]}
         self.prefixes = [
             {form[:size] for form in forms for size in range(1, len(form) + 1)}
             for forms in self.spellings
@@ -112,7 +115,7 @@ class Banned(_Words):
     """Rejects a text with any of the words, even one that begins in the prompt."""
 
     def __init__(self, words: Sequence[str]) -> None:
-        super().__init__(words, breaks_in_doubt=True)
+        super().__init__([words], breaks_in_doubt=True)
         self.whole, self.partial = set().union(*self.spellings), set().union(*self.prefixes)
         self.longest = max(map(len, self.whole))
         if len(self.partial) > MAX_STATES:
@@ -142,9 +145,11 @@ class Required(_Words):
 
     State = tuple[frozenset[bytes], frozenset[int]]  # partial matches, and the words still missing
 
-    def __init__(self, words: Sequence[str]) -> None:
-        super().__init__(words, breaks_in_doubt=False)
-        if self._fewest_states(words) > MAX_STATES:
+    def __init__(self, words: Sequence[str | Sequence[str]]) -> None:
+        """An entry that is a list is met by any of its words."""
+        groups = [[each] if isinstance(each, str) else each for each in words]
+        super().__init__(groups, breaks_in_doubt=False)
+        if self._fewest_states([group[0] for group in groups]) > MAX_STATES:
             raise InputError(_TOO_LARGE)
         self._sought: dict[frozenset[int], set[bytes]] = {}
 
@@ -213,6 +218,43 @@ class Template:
         return byte if byte in self.items else None, byte > ord(" ")
 
 
+class UntilStop:
+    """Applies a pattern to the text before the first stop string, which is all that a sample keeps.
+
+    Its state is the pattern's, the partial stop strings, and whether any text is written. With
+    each partial stop string is whether the pattern accepts the text before it.
+    """
+
+    def __init__(self, pattern: Pattern, stops: Sequence[str]) -> None:
+        self.pattern, self.whole = pattern, {stop.encode() for stop in stops}
+        if sum(map(len, self.whole)) > MAX_STATES:
+            raise InputError(_TOO_LARGE)
+        self.prefixes = {x[: size + 1] for x in self.whole for size in range(len(x))}
+        self.letters = set(b"".join(self.whole))
+
+    def start(self, prompt: str) -> Hashable:
+        return self.pattern.start(prompt), frozenset(), False
+
+    def read(self, state: Any, symbol: int) -> Hashable:
+        inner, partial, has_text = state
+        byte = bytes([symbol % 256])
+        # A codec may drop the space that opens a text, and then it would find no stop string there.
+        may_stop = self.pattern.accepts(inner) and (has_text or byte not in b" \t")
+        longer = [(match + byte, is_met) for match, is_met in (*partial, (b"", may_stop))]
+        if stopped := [(len(match), is_met) for match, is_met in longer if match in self.whole]:
+            return _STOPPED if max(stopped)[1] else None
+        if (inner := self.pattern.read(inner, symbol)) is None:
+            return None
+        return inner, frozenset(each for each in longer if each[0] in self.prefixes), True
+
+    def accepts(self, state: Any) -> bool:
+        return self.pattern.accepts(state[0])
+
+    def kind(self, symbol: int) -> Hashable:
+        byte = symbol % 256
+        return self.pattern.kind(symbol), byte if byte in self.letters else None, byte in b" \t"
+
+
 class ByteMachine(NamedTuple):
     """An automaton as tables. Its first states are `DEAD`, `DONE` and `START`."""
 
@@ -222,8 +264,15 @@ class ByteMachine(NamedTuple):
     starts: Int[np.ndarray, " prompts"]  # an empty prompt's is `START`
 
 
-def all_of(patterns: Sequence[Pattern], prompts: Sequence[str] = ()) -> ByteMachine:
+def all_of(
+    patterns: Sequence[Pattern], prompts: Sequence[str] = (), stops: Sequence[str] = ()
+) -> ByteMachine:
     """Builds the product automaton, which accepts the texts that all the patterns accept."""
+    if stops:
+        patterns = patterns or [Required([])]  # a length, too, must know where the text ends
+    is_ban = np.array([isinstance(each, Banned) for each in patterns], bool)
+    if stops:
+        patterns = [UntilStop(each, stops) for each in patterns]
     # No text has an ASCII byte as part of a longer character, and reading one would add states.
     possible = [symbol if symbol % 256 > 127 else symbol % 256 for symbol in range(SYMBOLS)]
     kinds = [tuple(pattern.kind(symbol) for pattern in patterns) for symbol in possible]
@@ -232,6 +281,8 @@ def all_of(patterns: Sequence[Pattern], prompts: Sequence[str] = ()) -> ByteMach
     firsts = {x: tuple(each.start(x) for each in patterns) for x in dict.fromkeys(["", *prompts])}
     states = list(dict.fromkeys(firsts.values()))
     numbers = {state: number for number, state in enumerate(states, start=START)}
+    if stops:
+        numbers[(_STOPPED,) * len(patterns)] = DONE
     moves = [[DEAD] * len(examples), [DONE] * len(examples)]
     known: list[dict[Hashable, list[Hashable]]] = [{} for _ in patterns]
     for state in states:  # which grows as it goes
@@ -251,7 +302,6 @@ def all_of(patterns: Sequence[Pattern], prompts: Sequence[str] = ()) -> ByteMach
     accepts = np.array(
         [[each.accepts(part) for each, part in zip(patterns, x, strict=True)] for x in states], bool
     )
-    is_ban = np.array([isinstance(each, Banned) for each in patterns], bool)
     return ByteMachine(
         moves=np.array(moves, np.int16)[:, columns],
         accepting=np.append([False, True], accepts.all(axis=1)),

@@ -75,6 +75,8 @@ class Scores:
             ranks = sum(self._of_texts(*each) for each in scorer.encoders.items())
         elif rank_by == "fluency":
             ranks = -self.surprises
+        elif rank_by == "likelihood":  # of each token, or the shortest text would win
+            ranks = -self.losses / self.lengths.clip(1)
         elif callable(rank_by):
             ranks = self._of_texts("rank_by", functools.partial(_ranks, rank_by))
         else:  # like a prompt, the words round a gap are the same in all the candidates
