@@ -122,7 +122,9 @@ def test_long_texts_are_cut_and_rolled_as_by_the_hf_model(lm_eval, tmp_path, kin
     folder = hub_models.write_llama(tmp_path, kind, window=16)
     ours, theirs = ssd_jax.load(folder).for_harness(), their_model(folder)
     long = "the food was cold, the food was late. " * 3
-    pairs = requests((long, "x"), ("", "the food"), ("the fo", "od was"), (long.strip(), " the"))
+    pairs = requests(
+        (long, "x"), ("", "the food"), ("the fo", "od was cold, x"), (long.strip(), " the")
+    )
     assert_same_scores(ours.loglikelihood(pairs), theirs.loglikelihood(pairs))
     documents = requests((long,), ("the",))
     rolled = [each.loglikelihood_rolling(documents) for each in (ours, theirs)]
@@ -161,7 +163,7 @@ def test_a_bound_scores_a_model_with_no_head(lm_eval):
 @harness
 def test_a_masked_model_s_one_token_continuations_sum_to_one(lm_eval):
     """One token's bound is exact, if nothing is said of what follows it."""
-    model = random_model(tiny_config(ONE_LAYER, MASKED))
+    model = random_model(tiny_config(ONE_LAYER, MASKED, data={"pack": True}))
     ours, context = model.for_harness(draws=2), model.encode("a b")
     words = model.tokenizer.words(range(model.vocab_size))
     pairs = [(("a b", f" {word}"), context, [n]) for n, word in enumerate(words)]

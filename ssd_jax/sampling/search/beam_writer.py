@@ -23,7 +23,7 @@ from ssd_jax.sampling.watching import Watcher
 from ssd_jax.utils.errors import InputError
 
 _SENTENCE_END = regex.compile(r"\p{Sentence_Terminal}|\n")
-_CACHE_STEP, _LEAST_ROOM = 64, 16  # in tokens. Each size of the cache is a compiled program.
+_CACHE_STEP, _LEAST_ROOM = 64, 8  # in tokens. Each size of the cache is a compiled program.
 _LIKELIEST = 256  # a beam draws among so many tokens, which spares it a sort of the vocabulary
 
 
@@ -80,7 +80,7 @@ class BeamWriter:
                     (finished if closes else going).append(child)
             on_pace = [each for each in going if search.on_pace(each, first)]
             beams = search.kept(on_pace if on_pace or finished else going, self._width)
-            to_beat = max(map(search.merit, finished), default=-np.inf)
+            to_beat = max(map(search.merit, finished), default=-np.inf) - search.margin
             if not any(search.merit(each) > to_beat for each in beams):
                 break
         return max(finished or beams, key=search.merit), calls

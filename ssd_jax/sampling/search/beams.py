@@ -33,6 +33,9 @@ class Beams(Search):
     token_bonus: float = setting(
         1.25, NOT_NEGATIVE, "A text's merit is its log-probability, plus this for each new token."
     )
+    margin: float = setting(
+        3.0, NOT_NEGATIVE, "The search goes on while a beam's merit is so near the best sentence's."
+    )
 
     def merit(self, beam: Beam) -> float:
         """Without the bonus, a list of the bare words would win. A loop must earn none."""
