@@ -60,9 +60,7 @@ def prompt_in(cell: Cell) -> str:
     if not is_conversation(cell.value):
         return as_text(cell.value, cell.column, cell.place, numbers=True)
     messages = _messages(cell)
-    while messages and messages[-1].role == "assistant":
-        messages.pop()
-    return Chat.of(messages, cell.place)
+    return Chat.of(messages[:-1] if messages[-1].role == "assistant" else messages)
 
 
 def _prompt_text(value: Any, name: str, place: str) -> str:

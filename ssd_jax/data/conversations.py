@@ -37,9 +37,7 @@ class Chat(str):
     messages: Sequence[Message]
 
     @classmethod
-    def of(cls, messages: Sequence[Message], place: str) -> Self:
-        if not messages or messages[-1].role == "assistant":
-            raise InputError(f"{place} must end in a message for the assistant to answer.")
+    def of(cls, messages: Sequence[Message]) -> Self:
         chat = cls(laid_out(messages))
         chat.messages = messages
         return chat

@@ -25,7 +25,7 @@ from ssd_jax.sampling.search.base import BestOf, Retry, Search
 from ssd_jax.sampling.search.beams import Beams
 from ssd_jax.sampling.search.particles import Particles
 from ssd_jax.sampling.search.scores import Ranking
-from ssd_jax.utils.errors import InputError
+from ssd_jax.utils.errors import InputError, located
 
 _MOST = {"best_of": 1000, "particles": 1000, "beams": 256, "attempts": 100, "resample_every": 2**16}
 _MOST_STOPS, _LONGEST_STOP = 64, 1000
@@ -106,9 +106,13 @@ def check_request(
 def prompt_text(model: Model, prompt: Any, place: str = "The prompt") -> str:
     """Lays out messages. A model of pairs gets the plain layout, which its codec reads back."""
     if isinstance(prompt, list | tuple) and all(isinstance(each, Mapping) for each in prompt):
-        prompt = Chat.of(read_messages(map(dict, prompt), place), place)
+        messages = read_messages(map(dict, prompt), place)
+        if not messages or messages[-1].role == "assistant":
+            raise InputError(f"{place} must end in a message for the assistant to answer.")
+        prompt = Chat.of(messages)
     if isinstance(prompt, Chat) and not model.responds:
-        return TemplatedChat.of(model.tokenizer, prompt.messages)
+        with located(place):
+            return TemplatedChat.of(model.tokenizer, prompt.messages)
     if not isinstance(prompt, str):
         raise InputError(f"Each prompt must be a string or a list of messages, not {prompt!r:.80}.")
     return prompt if isinstance(prompt, EncodedPrompt) else str(prompt)
