@@ -165,8 +165,7 @@ def test_a_masked_model_s_one_token_continuations_sum_to_one(lm_eval):
     """One token's bound is exact, if nothing is said of what follows it."""
     model = random_model(tiny_config(ONE_LAYER, MASKED, data={"pack": True}))
     ours, context = model.for_harness(draws=2), model.encode("a b")
-    words = model.tokenizer.words(range(model.vocab_size))
-    pairs = [(("a b", f" {word}"), context, [n]) for n, word in enumerate(words)]
+    pairs = [(("a b", model.tokenizer.piece(n)), context, [n]) for n in range(model.vocab_size)]
     scores, greedy = zip(*ours._loglikelihood_tokens(pairs), strict=True)
     assert np.exp(scores).sum() == pytest.approx(1, abs=1e-4)
     best = model.generate("a b", temperature=0.0, max_new_tokens=1)[0].tokens

@@ -110,6 +110,21 @@ def test_the_loss_of_the_beams_is_the_model_s_even_as_the_window_moves(model):
     assert found.info["scores"]["loss"] == pytest.approx(losses.sum(), abs=1e-3)
 
 
+def test_finalists_are_read_again_after_only_the_last_line(with_stops):
+    """With every sentence a finalist, the second reading alone picks as for a one-line prompt."""
+
+    def written(prompt, rereading):
+        own = {"draws": 8, "token_bonus": 0.0, "margin": 1e3, "finalists": 1000}
+        rules = {"require": ["a", "c"], "stop": ".", "max_new_tokens": 3, "temperature": 0.0}
+        search = extend.Beams(rereading=rereading, **own)
+        return with_stops.generate(prompt, beams=256, search=search, **rules)[0].tokens
+
+    prompts = [f"{x} {x} {x} {x} {x} {x}\n{y}" for x in "abc" for y in "ab"]
+    reread = [written(each, 1.0) for each in prompts]
+    assert reread == [written(each[-1], 0.0) for each in prompts]
+    assert reread != [written(each, 0.0) for each in prompts]
+
+
 def test_the_text_goes_on_after_the_sentence_under_the_same_rules(with_stops):
     rules = {"require": "a .", "ban": "b", "length": (12, 12), "beams": 4, "temperature": 5.0}
     rules |= {"num_samples": 4, "search": extend.Beams(token_bonus=0.0)}

@@ -91,7 +91,7 @@ class HarnessModel(TemplateLM):
     # Scoring
 
     def _loglikelihood_tokens(
-        self, requests: list[tuple[tuple[str, str], list[int], list[int]]], **_: Any
+        self, requests: list[tuple[tuple[str, str], list[int], list[int]]], **unused: Any
     ) -> list[tuple[float, bool]]:
         texts = [each for each, *_ in requests]
         pairs = [(context, continuation) for _, context, continuation in requests]

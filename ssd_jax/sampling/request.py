@@ -73,7 +73,7 @@ def check_request(
     settings = updated(model.config.sample, named)
     if not isinstance(guides, Sequence) or not all(isinstance(each, Guide) for each in guides):
         raise InputError("guides is a list of classifier.guide(label) or ssd_jax.Guide(function).")
-    given = [prompts] if isinstance(prompts, str | Mapping) else list(prompts)
+    given: list[Any] = [prompts] if isinstance(prompts, str | Mapping) else list(prompts)
     if given and all(isinstance(each, Mapping) for each in given):  # one conversation
         given = [given]
     texts = [prompt_text(model, each, f"Prompt {n}") for n, each in enumerate(given, start=1)]

@@ -47,7 +47,8 @@ class LexicalConstraints(NamedTuple):
         return any(isinstance(each, PerPrompt) for each in self)
 
     def of_prompt(self, index: int) -> Self:
-        return type(self)(*(x[index] if isinstance(x, PerPrompt) else x for x in self))
+        own: Any = (x[index] if isinstance(x, PerPrompt) else x for x in self)
+        return type(self)(*own)
 
     @property
     def must_end(self) -> bool:

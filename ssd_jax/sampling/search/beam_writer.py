@@ -13,6 +13,8 @@ from jaxtyping import Array, Bool, Float, Int
 
 from ssd_jax.data.tokenizer import Tokenizer
 from ssd_jax.families.family import Model, Request
+from ssd_jax.families.text_codec import encode_prompt
+from ssd_jax.families.token_losses import losses_after
 from ssd_jax.guidance.lexical.patterns import DONE
 from ssd_jax.nn.few_positions import for_few_positions
 from ssd_jax.nn.precision import in_full_precision, with_matrices_as
@@ -24,6 +26,7 @@ from ssd_jax.utils.errors import InputError
 
 _SENTENCE_END = regex.compile(r"\p{Sentence_Terminal}|\n")
 _CACHE_STEP, _LEAST_ROOM = 64, 8  # in tokens. Each size of the cache is a compiled program.
+_LAST_LINE = 32  # the most tokens of the prompt that a second reading has
 _LIKELIEST = 256  # a beam draws among so many tokens, which spares it a sort of the vocabulary
 
 
@@ -72,7 +75,8 @@ class BeamWriter:
         finished: list[Beam] = []
         for _ in range(writer.codec.max_new_tokens):
             log_probs, entropies = reader.read([_window(writer, text, x) for x in beams], beams)
-            calls, going = calls + len(beams), []
+            going: list[Beam] = []
+            calls += len(beams)
             for index, beam in enumerate(beams):
                 parent = beam._replace(parent=index)
                 own = log_probs[index], entropies[index]
@@ -83,7 +87,19 @@ class BeamWriter:
             to_beat = max(map(search.merit, finished), default=-np.inf) - search.margin
             if not any(search.merit(each) > to_beat for each in beams):
                 break
-        return max(finished or beams, key=search.merit), calls
+        finalists = sorted(finished or beams, key=search.merit, reverse=True)[: search.finalists]
+        return self._chosen(self._request.prompts[text.prompt], finalists), calls
+
+    def _chosen(self, prompt: str, finalists: list[Beam]) -> Beam:
+        model, (earlier, _, line) = self._model, prompt.rpartition("\n")
+        if not (earlier.strip() and self._search.rereading) or model.responds:
+            return finalists[0]
+        start, *others = encode_prompt(model, line)
+        contexts = [[start, *others[-_LAST_LINE:]]] * len(finalists)
+        longest = max(len(each.tokens) for each in finalists)  # so that they share a batch
+        rows = [np.resize(each.tokens, longest).tolist() for each in finalists]
+        pairs = zip(finalists, losses_after(model, contexts, rows), strict=True)
+        return self._search.chosen(finalists, [x[0, : len(each.tokens)].sum() for each, x in pairs])
 
     def _children(
         self,

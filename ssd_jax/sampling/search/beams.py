@@ -8,7 +8,7 @@ import collections
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ssd_jax.config.rules import NOT_NEGATIVE, POSITIVE, setting
+from ssd_jax.config.rules import NOT_NEGATIVE, POSITIVE, between, setting
 from ssd_jax.sampling.search.base import Search
 
 
@@ -36,10 +36,26 @@ class Beams(Search):
     margin: float = setting(
         3.0, NOT_NEGATIVE, "The search goes on while a beam's merit is so near the best sentence's."
     )
+    finalists: int = setting(16, POSITIVE, "So many of the best sentences are read again.")
+    rereading: float = setting(
+        0.5, between(0, 1), "The share of a finalist's loss that is from that second reading."
+    )
 
     def merit(self, beam: Beam) -> float:
         """Without the bonus, a list of the bare words would win. A loop must earn none."""
         return self.token_bonus * len(set(beam.tokens)) - beam.loss
+
+    def chosen(self, finalists: Sequence[Beam], bare_losses: Sequence[float]) -> Beam:
+        """`bare_losses` are after only the prompt's last line.
+
+        A model copies words that its prompt lists even where they make no sense, and it is a
+        better judge of sense without that list.
+        """
+        merits = [
+            self.merit(each) + self.rereading * (each.loss - bare)
+            for each, bare in zip(finalists, bare_losses, strict=True)
+        ]
+        return finalists[merits.index(max(merits))]
 
     def on_pace(self, beam: Beam, first: Beam) -> bool:
         paid = max(first.owed - beam.owed, 0)
