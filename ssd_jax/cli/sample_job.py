@@ -28,7 +28,7 @@ log = logging.getLogger("ssd_jax")
 
 _DECODERS = {
     "diffusion": "diffusion",
-    "verified": "verified (the next-token head's text, with drafts by diffusion)",
+    "verified": "verified (the next-token head's text, with drafts where they save time)",
     "next_token": "next_token (one token for each network call)",
 }
 # The model and the prompts count by their content, and the rest change no row.
@@ -55,10 +55,17 @@ class Job(NamedTuple):
         if self.amount is not None:
             yield from edits_of(EditPlan(self.plan, self.amount), skip)
             return
-        screen = Screen(self.plan.model.tokenizer, self.plan.writer.codec.text_before)
+        plan, done = self.plan, skip
+
+        def text_before(prompt: int) -> str:  # a prompt that has its own plan is the first of that
+            own = done // plan.request.num_samples if plan.of_prompt else prompt
+            return plan.writer.codec.text_before(own)
+
+        screen = Screen(plan.model.tokenizer, text_before)
         try:
-            for sample in samples_of(self.plan, skip, screen if watch else None):
+            for sample in samples_of(plan, skip, screen if watch else None):
                 screen.clear()
+                done += 1
                 yield sample
         finally:
             screen.clear()
@@ -78,7 +85,7 @@ def show(sample: Sample) -> None:
 
 def print_all(job: Job, watch: bool, prints: bool) -> None:
     request = job.plan.request
-    with progress_bar(prints and job.amount is not None) as bar:
+    with progress_bar(prints and not watch) as bar:
         task = bar.add_task("", total=len(request.prompts) * request.num_samples)
         for sample in reported(job.samples(watch)):
             bar.advance(task)

@@ -1,6 +1,7 @@
 """The way from a plan to samples, which is the same for every family."""
 
 import dataclasses
+import itertools
 import logging
 import math
 from collections.abc import Iterable, Iterator
@@ -25,6 +26,7 @@ log = logging.getLogger(__name__)
 
 _OF_TARGETS = ("words", "target", "control")
 _BATCHES_SORTED_TOGETHER = 16  # more would waste less on padding, and hold finished rows longer
+_SCORED_TOGETHER = 8  # about as many short texts as one pass of a classifier reads
 _BATCHES_CHECKED_TOGETHER = 4  # so that the samples that are drawn again can fill a batch
 
 
@@ -51,11 +53,10 @@ def samples_of(plan: Plan, skip: int = 0, watcher: Watcher | None = None) -> Ite
     for start in range(skip, total, window):
         numbers = range(start, min(start + window, total))
         wanted = [Continuation(*divmod(n, request.num_samples)) for n in numbers]
-        found = find(writer, scorer, plan.stages, wanted)
-        passed = [None] * len(wanted)
-        if is_scored:
-            passed = Scores(scorer, "reward", found := list(found)).passed  # type: ignore[assignment]
-        yield from (_sample(plan, *each) for each in zip(found, passed, strict=True))
+        found = iter(find(writer, scorer, plan.stages, wanted))
+        while texts := list(itertools.islice(found, _SCORED_TOGETHER if is_scored else 1)):
+            passed: Any = Scores(scorer, "reward", texts).passed if is_scored else [None]
+            yield from (_sample(plan, *each) for each in zip(texts, passed, strict=True))
 
 
 def _sample(plan: Plan, text: Continuation, passed: bool | None) -> Sample:

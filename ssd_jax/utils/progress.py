@@ -23,3 +23,17 @@ def progress_bar(
         redirect_stdout=False,
         speed_estimate_period=300,
     )
+
+
+def spinner(text: str, is_wanted: bool = True) -> progress.Progress:
+    """Shows that work of an unknown length is going on, and for how long."""
+    console, columns = (
+        Console(stderr=True),
+        (progress.SpinnerColumn(), progress.TimeElapsedColumn()),
+    )
+    is_shown = is_wanted and console.is_terminal
+    shown = progress.Progress(
+        *columns, text, console=console, disable=not is_shown, transient=True, redirect_stdout=False
+    )
+    shown.add_task("", total=None)
+    return shown
