@@ -24,6 +24,9 @@ def save_outputs(path):
             for x in cell.outputs
             if x.output_type == "execute_result" or x.get("name") == "stdout"
         ]
+        for output in cell.outputs:
+            if "image/svg+xml" in output.get("data", {}):  # its text is a long list of tokens
+                del output.data["text/plain"]
     notebook.metadata = metadata
     nbformat.write(notebook, path)
 

@@ -11,7 +11,7 @@ SOURCES = {
     for path in sorted(PACKAGE.rglob("*.py"))
 }
 LAYERS = [  # from the top down; those on one line don't import each other
-    "train sample evaluate sweep compare convert prepare selftest",
+    "train sample evaluate sweep compare convert prepare selftest playground",
     "cli",
     "__init__",
     "api extend diffusion",
@@ -27,6 +27,7 @@ LAYERS = [  # from the top down; those on one line don't import each other
 ]
 DEPTH = {name: depth for depth, names in enumerate(LAYERS) for name in names.split()}
 HOMES = {"orbax": "storage", "torch": "storage", "tensorflow_datasets": "data"}
+HOMES |= {"gradio": "playground", "starlette": "playground"}
 FAMILIES = {"ssd-lm", "diffusion-lm", "latent-classifier", "autoregressive", "masked"}
 OF_NAMED_TUPLES = {"_replace", "_asdict", "_fields"}
 
@@ -110,6 +111,7 @@ def test_the_package_keeps_the_rule(rule):
         (wrong_imports, "nn.layers", "from ..families import base"),
         (wrong_imports, "protocols", "from ssd_jax.nn.weights import Weights"),
         (wrong_imports, "training.state", "from orbax.checkpoint import v1"),
+        (wrong_imports, "cli.sample", "import gradio"),
         (private_names, "cli.sample", "model._network"),
         (private_names, "cli.sample", "from ssd_jax.api import _as_list"),
         (family_branches, "training.fit", "if config.model.family != OTHER: pass"),

@@ -1,9 +1,20 @@
 import contextlib
+import http.client
 import re
 
 import nbformat
+import pytest
 from forks import Fork
-from helpers import AUTOREGRESSIVE, ONE_LAYER, PLAIN, TESTS, finish, random_model, tiny_config
+from helpers import (
+    AUTOREGRESSIVE,
+    ONE_LAYER,
+    PLAIN,
+    TESTS,
+    finish,
+    free_port,
+    random_model,
+    tiny_config,
+)
 from jupyter_client import BlockingKernelClient
 
 import ssd_jax
@@ -27,12 +38,14 @@ def kernel(folder):
 
 
 def run(name, folder, **changes):
-    """Runs every cell. Each of `changes` is code to run just after its name is assigned or called.
+    """Runs every cell but the playground's.
 
+    Each of `changes` is code to run just after its name is assigned or called.
     Gives what the notebook printed, and its pictures.
     """
     notebook = nbformat.read(TESTS.parent / "notebooks" / name, as_version=4)
     cells = [cell for cell in notebook.cells if cell.cell_type == "code"]
+    cells = [cell for cell in cells if "playground" not in cell.metadata.get("tags", [])]
     for variable, code in changes.items():
         line = re.compile(rf"^{variable}( = |\().*", re.MULTILINE)
         (cell,) = (each for each in cells if line.search(each.source))
@@ -59,6 +72,23 @@ def test_sample_and_steer(tmp_path, shallow_classifier):
     samples = re.findall("^The Eagle is.+", printed, re.MULTILINE)
     assert len(samples) >= 16 and len(pictures) == 1
     assert all("riverside" in text.lower() for text in samples[-4:])
+
+
+@pytest.mark.playground
+def test_the_playground_opens_below_its_cell(tmp_path, shallow_classifier):
+    pytest.importorskip("gradio")
+    cells = nbformat.read(TESTS.parent / "notebooks/sample_and_steer.ipynb", as_version=4).cells
+    cell = cells[-1].source.replace("launch(", f"launch(port={(port := free_port())}, ")
+    code = f"{cells[2].source}\nCLASSIFIER = {str(shallow_classifier)!r}\n{cell}"
+    messages = []
+    with kernel(tmp_path) as client:
+        reply = client.execute_interactive(code, output_hook=messages.append, timeout=600)
+        assert reply["content"]["status"] == "ok", "\n".join(reply["content"]["traceback"])
+        shown = "".join(x["content"].get("data", {}).get("text/html", "") for x in messages)
+        assert f'<iframe src="http://127.0.0.1:{port}/"' in shown
+        server = http.client.HTTPConnection("127.0.0.1", port)
+        server.request("GET", "/")
+        assert b"ssd_jax playground" in server.getresponse().read()
 
 
 def test_train_on_your_text(tmp_path):

@@ -4,7 +4,7 @@ import shlex
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from ssd_jax.config.rules import between, check_value, one_of
+from ssd_jax.config.rules import between, check_value, one_of, parse_value
 from ssd_jax.utils.errors import InputError
 from ssd_jax.utils.text import printable
 
@@ -25,7 +25,7 @@ DECODERS: dict[str, dict[str, bool]] = {
     "verified": {"verify": True},
     "next_token": {"next_token": True},
 }
-_NUMBERS = {  # the library checks the rest of the ranges
+_NUMBERS: dict[str, tuple] = {  # the library checks the rest of the ranges
     "seed": (int, between(0, 2**32 - 1)),
     "max_new_tokens": (int, between(1, MOST_TOKENS)),
     "steps": (int, between(1, MOST_STEPS)),
@@ -62,10 +62,10 @@ def calls_of(form: Mapping[str, Any]) -> list[Call]:
     for name in ("model", *JOBS[job], "seed"):
         if form[name] not in (None, ""):
             flags |= _flags(name, form[name])
+        elif name in ("model", "classifier"):
+            raise InputError(f"Choose a {name}.")
     if job in _NEEDED and not _NEEDED[job][0] & flags.keys():
         raise InputError(_NEEDED[job][1])
-    for name in {"model", "classifier"} & {"model", *JOBS[job]} - flags.keys():
-        raise InputError(f"Choose a {name}.")
     if job != "Steer":
         return [Call("Result", flags)]
     unsteered = {name: x for name, x in flags.items() if name not in ("classifier", "label")}
@@ -74,7 +74,8 @@ def calls_of(form: Mapping[str, Any]) -> list[Call]:
 
 def _flags(name: str, value: Any) -> dict[str, Any]:
     if name in _NUMBERS:
-        return {name: check_value(name, value, *_NUMBERS[name])}
+        number = parse_value(value, _NUMBERS[name][0]) if isinstance(value, str) else value
+        return {name: check_value(name, number, *_NUMBERS[name])}
     if name == "decoder":
         return DECODERS[check_value("The decoder", value, str, one_of(*DECODERS))]
     text = check_value(name, value, str)

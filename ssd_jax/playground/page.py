@@ -24,8 +24,12 @@ def build(catalog: Catalog, answer: Callable[[dict[str, Any]], Iterator[str]]) -
                 with gr.Row():
                     run = gr.Button("Run", variant="primary", min_width=80)
                     stop = gr.Button("Stop", min_width=80)
+                fields |= _settings()
             with gr.Column(scale=2, min_width=320):
                 output = gr.HTML(views.note(_WELCOME), elem_id="output", padding=False)
+
+        for name, field in fields.items():
+            field.visible = _is_shown(name, "Write")
 
         def respond(*values: Any) -> Iterator[str]:
             yield from answer(dict(zip(fields, values, strict=True)))
@@ -43,11 +47,8 @@ def _fields(catalog: Catalog) -> dict[str, Any]:
     def text(label: str, value: str, info: str | None = None) -> gr.Textbox:
         return gr.Textbox(value, label=label, info=info, max_length=MOST_CHARACTERS, max_lines=8)
 
-    def number(label: str) -> gr.Number:
-        return gr.Number(None, label=label, placeholder="the model's own")
-
     labels = next(iter(catalog.labels.values()))
-    fields: dict[str, Any] = {
+    return {
         "model": gr.Dropdown(list(catalog.models), label="Model", filterable=False),
         "job": gr.Radio(list(JOBS), value="Write", label="Job"),
         "prompt": text("Prompt", "The Eagle is"),
@@ -65,17 +66,20 @@ def _fields(catalog: Catalog) -> dict[str, Any]:
         "label": gr.Dropdown(labels, value=labels[-1], label="Label", allow_custom_value=True),
         "amount": gr.Slider(0, 1, 0.5, step=0.05, label="Share of words that may change"),
     }
+
+
+def _settings() -> dict[str, Any]:
+    def number(label: str) -> gr.Textbox:  # an empty gr.Number is sent as 0
+        return gr.Textbox(label=label, placeholder="the model's own")
+
     with gr.Accordion("Settings", open=False):
-        fields |= {
+        return {
             "seed": gr.Number(0, label="Seed"),
             "decoder": gr.Dropdown(list(DECODERS), label="Decoder", filterable=False),
             "max_new_tokens": number("Most new tokens"),
             "steps": number("Steps for each block"),
             "temperature": number("Temperature"),
         }
-    for name, field in fields.items():
-        field.visible = _is_shown(name, "Write")
-    return fields
 
 
 def _is_shown(name: str, job: str) -> bool:

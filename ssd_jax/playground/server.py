@@ -18,7 +18,8 @@ from ssd_jax.utils.errors import InputError
 
 log = logging.getLogger(__name__)
 
-_SECONDS_A_FRAME = 0.08  # a small model would otherwise be done before the eye could follow
+# A small model would otherwise be done before the eye could follow. A backlog is shown faster.
+_SECONDS_A_STEP, _MOST_SECONDS_BEHIND = 0.25, 1.5
 
 
 class Playground:
@@ -68,13 +69,14 @@ class Playground:
             yield views.note(failure, "mistake")
 
     def _followed(self, work: Work) -> Iterator[str]:
-        self._work, start, step = work, time.monotonic(), None
+        self._work, start, step, shown = work, time.monotonic(), None, ""
         future = self._worker.submit(work.run)
         try:
             while not future.done() or work.steps:
                 step = work.steps.popleft() if work.steps else step
-                yield views.progress(work.stage, time.monotonic() - start, step)
-                time.sleep(_SECONDS_A_FRAME)
+                if (now := views.progress(work.stage, time.monotonic() - start, step)) != shown:
+                    yield (shown := now)
+                time.sleep(min(_SECONDS_A_STEP, _MOST_SECONDS_BEHIND / (len(work.steps) + 1)))
             yield views.results(future.result(), work.warnings)
         finally:  # Gradio closes this generator on Stop, and when the browser's tab closes
             work.is_stopped = True

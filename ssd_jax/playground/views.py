@@ -11,12 +11,13 @@ from ssd_jax.playground.work import Result, Step
 from ssd_jax.utils.text import printable
 
 CSS = """
-#output .cards { display: grid; gap: 12px; grid-template-columns: repeat(auto-fit, minmax(260px, 1fr)) }
+#output .cards { display: grid; gap: 0 12px;
+  grid-template-columns: repeat(auto-fit, minmax(260px, 1fr)) }
 #output .card, #output .note { border: 1px solid var(--border-color-primary); border-radius: 8px;
   padding: 12px 16px; margin: 0 0 12px; min-width: 0; overflow-wrap: anywhere }
 #output h3, #output p { margin: 0 0 10px }
 #output .text { font-size: 1.1rem; line-height: 1.7; white-space: pre-wrap }
-#output .given, #output .facts, #output summary { color: var(--body-text-color-subdued) }
+#output .given, #output .facts, #output summary { opacity: 0.7 }
 #output ins, #output .kept { background: #22c55e40; text-decoration: none }
 #output del, #output .mistake { background: #ef444430 }
 #output .changing { background: #80808030 }
