@@ -72,9 +72,13 @@ def test_only_what_was_named_at_the_start_can_be_opened(name, shallow_classifier
 
 def test_pauses_change_no_sample_and_work_stops_at_the_next_one(name, monkeypatch):
     settings = {"max_new_tokens": 30, "stop_at_end": False}
-    catalog, call = Catalog([name], []), Call("", {"model": name, "prompt": "a b", **settings})
+    model = (catalog := Catalog([name], [])).model(name)
+    for seed in range(100):  # the loop also returns at an end token, which would hide the pause
+        (expected,) = model.generate("a b", trajectory=True, seed=seed, **settings)
+        if model.tokenizer.end_id not in expected.tokens[:12]:
+            break
+    call = Call("", {"model": name, "prompt": "a b", "seed": seed, **settings})
     (result,) = Work(catalog, [call]).run()
-    (expected,) = catalog.model(name).generate("a b", trajectory=True, **settings)
     assert (result.sample.tokens, result.trajectory) == (expected.tokens, expected.trajectory)
     assert result.sample.network_calls == expected.network_calls
 

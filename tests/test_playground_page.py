@@ -159,7 +159,7 @@ def test_writing_shows_the_steps_and_then_the_text(tab, served):
 def test_steered_text_is_beside_the_unsteered_on_a_laptop_and_above_it_on_a_phone(tab, served):
     _, unsteered = run(tab, "Steer", served.ssd, Prompt="a b")
     assert unsteered == ssd_jax.load(served.ssd).generate("a b")[0].whole
-    assert "--label positive" in tab.locator(".command").first.inner_text()
+    assert "--label negative" in tab.locator(".command").first.inner_text()
     for size, same in ((PHONE, "x"), (LAPTOP, "y")):
         tab.set_viewport_size(size)
         tab.screenshot(path=f"{size['width']}.png", full_page=True)

@@ -17,7 +17,7 @@ _WELCOME = "Choose a job and press Run. A token turns green when a step leaves i
 def build(catalog: Catalog, answer: Callable[[dict[str, Any]], Iterator[str]]) -> gr.Blocks:
     """`answer` takes the fields by name, and yields the HTML to show, again and again."""
     with gr.Blocks(title="ssd_jax playground", analytics_enabled=False) as page:
-        gr.HTML("<h1>ssd_jax playground</h1>", padding=False)
+        gr.HTML("<h1>ssd_jax playground</h1>")
         with gr.Row():
             with gr.Column(scale=1, min_width=320):
                 fields = _fields(catalog)
@@ -26,7 +26,7 @@ def build(catalog: Catalog, answer: Callable[[dict[str, Any]], Iterator[str]]) -
                     stop = gr.Button("Stop", min_width=80)
                 fields |= _settings()
             with gr.Column(scale=2, min_width=320):
-                output = gr.HTML(views.note(_WELCOME), elem_id="output", padding=False)
+                output = gr.HTML(views.note(_WELCOME), elem_id="output")
 
         for name, field in fields.items():
             field.visible = _is_shown(name, "Write")
@@ -63,7 +63,7 @@ def _fields(catalog: Catalog) -> dict[str, Any]:
         ),
         "classifier": gr.Dropdown(list(catalog.labels), label="Classifier", filterable=False),
         # An NLI model takes any sentence as its label.
-        "label": gr.Dropdown(labels, value=labels[-1], label="Label", allow_custom_value=True),
+        "label": gr.Dropdown(labels, value=labels[0], label="Label", allow_custom_value=True),
         "amount": gr.Slider(0, 1, 0.5, step=0.05, label="Share of words that may change"),
     }
 
@@ -98,7 +98,7 @@ def _follow_choices(fields: dict[str, Any], catalog: Catalog) -> None:
 
     def offer(classifier: str) -> Any:
         labels = catalog.labels[classifier]
-        return gr.update(choices=labels, value=labels[-1])
+        return gr.update(choices=labels, value=labels[0])
 
     job, classifier = fields["job"], fields["classifier"]
     job.change(show, [job, fields["model"]], list(fields.values()), show_progress="hidden")

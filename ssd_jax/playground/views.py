@@ -11,10 +11,12 @@ from ssd_jax.playground.work import Result, Step
 from ssd_jax.utils.text import printable
 
 CSS = """
+.html-container { padding: 0 !important }
+input[role=combobox], input[role=listbox] { margin-right: 32px !important; text-overflow: ellipsis }
 #output .cards { display: grid; gap: 0 12px;
   grid-template-columns: repeat(auto-fit, minmax(260px, 1fr)) }
 #output .card, #output .note { border: 1px solid var(--border-color-primary); border-radius: 8px;
-  padding: 12px 16px; margin: 0 0 12px; min-width: 0; overflow-wrap: anywhere }
+  padding: 12px 16px; margin: 0 0 12px !important; min-width: 0; overflow-wrap: anywhere }
 #output h3, #output p { margin: 0 0 10px }
 #output .text { font-size: 1.1rem; line-height: 1.7; white-space: pre-wrap }
 #output .given, #output .facts, #output summary { opacity: 0.7 }
@@ -26,7 +28,8 @@ CSS = """
   overflow-wrap: anywhere; font-size: 0.8rem; background: var(--background-fill-secondary) }
 #output details { margin-top: 10px }
 #output .steps { overflow: auto; max-height: 420px }
-#output svg { max-width: none }
+#output svg { max-width: none; zoom: 0.85 }
+#output .flag { white-space: pre }
 #output progress { width: 100% }
 """
 _PASSED = {True: "passed", False: "did not pass", None: "nothing to pass"}
@@ -66,11 +69,13 @@ def _card(result: Result) -> str:
         text = _tag("span", "given", prompt) + _tag("span", "", sample.text)
     facts = [sample.info["decoder"], f"{sample.network_calls:,} network calls", f"{seconds:.2f} s"]
     facts += [f"{sample.info['attempts']} attempts"] * (sample.info["attempts"] > 1)
+    runs = regex.split(r"(--\w+)", call.command)  # or a line might break after a flag's hyphens
+    command = (_tag("span", "flag" * (n % 2), run) for n, run in enumerate(runs))
     parts = [
         _tag("h3", "", call.title),
         f'<p class="text">{text}</p>',
         _tag("p", "facts", " · ".join([*facts, _PASSED[sample.info["passed"]]])),
-        _tag("code", "command", call.command),
+        f'<code class="command">{"".join(command)}</code>',
     ]
     if trajectory and trajectory.blocks:
         picture = f'<div class="steps">{trajectory.svg()}</div>'  # which escapes its own text
