@@ -32,6 +32,7 @@ from helpers import (
     start_python,
     tiny_config,
 )
+from safetensors.numpy import load_file, save_file
 
 import ssd_jax
 from ssd_jax import playground, sample
@@ -48,12 +49,18 @@ def served(tmp_path_factory, shallow_classifier):
     """A page with two tiny models, in a folder whose files Gradio is allowed to serve."""
     pytest.importorskip("gradio")
     folder = tmp_path_factory.mktemp("served")
-    random_model(tiny_config(ONE_LAYER)).save(ssd := folder / "my model")
+    # An edit changes a word only if its model hardly minds, and its classifier minds a lot.
+    model = random_model(tiny_config(ONE_LAYER))
+    model.with_params({k: x / 4 for k, x in model.params.items()}).save(ssd := folder / "my model")
+    weights = shutil.copytree(shallow_classifier, folder / "classifier") / "model.safetensors"
+    save_file(
+        {k: x * (20 if "out_proj" in k else 1) for k, x in load_file(weights).items()}, weights
+    )
     random_word_model(tiny_config(DIFFUSION_LM, ONE_LAYER)).save(latent := folder / "latent")
     (folder / "secret.txt").write_text("secret")
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("GRADIO_ALLOWED_PATHS", str(folder))
-        page = playground.launch([ssd, latent], shallow_classifier, port=free_port())
+        page = playground.launch([ssd, latent], weights.parent, port=free_port())
     with contextlib.closing(page):
         yield types.SimpleNamespace(url=page.url, folder=folder, ssd=str(ssd), latent=str(latent))
 
@@ -110,7 +117,7 @@ def checked(card):
     sample.main([*words[3:], "--output=row.jsonl", "--overwrite"])
     (row,) = read_rows(Path("row.jsonl"))
     passed = {True: "passed", False: "did not pass", None: "nothing to pass"}[row["info"]["passed"]]
-    facts = rf"{row['info']['decoder']} · {row['network_calls']} network calls · \d+\.\d\d s"
+    facts = rf"{row['info']['decoder']} · {row['network_calls']} network calls? · \d+\.\d\d s"
     assert text == row["prompt"] + row["text"]
     assert re.fullmatch(
         rf"{facts}( · \d+ attempts)? · {passed}", card.locator(".facts").inner_text()
@@ -151,7 +158,7 @@ def test_writing_shows_the_steps_and_then_the_text(tab, served):
         new MutationObserver(read).observe(document.querySelector('#output'), changes);
     }""")
     (text,) = run(tab, "Write", served.ssd, Prompt="a b")
-    assert text.startswith("a b ") and tab.locator(".steps svg").is_visible()
+    assert re.fullmatch(r"a b(\s[a-q])+", text) and tab.locator(".steps svg").is_visible()
     places = tab.evaluate("[...places].filter(Boolean)")
     assert len(places) > 1 and all(re.fullmatch(r"block \d, step \d", x) for x in places)
 
@@ -179,7 +186,7 @@ def test_a_template_is_filled(tab, served):
 
 
 def test_an_edit_has_its_changes_marked(tab, served):
-    (text,) = run(tab, "Edit", served.ssd, **{"Text to edit": (given := "a b c d e f")})
+    (text,) = run(tab, "Edit", served.ssd, **{"Text to edit": (given := "g h i j k l")})
     assert text != given and tab.locator("#output :is(ins, del)").count()
     assert "".join(tab.locator(".text > :not(ins)").all_text_contents()) == given
 

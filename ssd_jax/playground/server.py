@@ -13,7 +13,7 @@ from ssd_jax.playground import page, views
 from ssd_jax.playground.catalog import Catalog
 from ssd_jax.playground.form import calls_of
 from ssd_jax.playground.guard import Guard
-from ssd_jax.playground.work import Work
+from ssd_jax.playground.work import Stopped, Work
 from ssd_jax.utils.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -61,6 +61,8 @@ class Playground:
     def _answer(self, form: dict[str, Any]) -> Iterator[str]:
         try:
             yield from self._followed(Work(self._catalog, calls_of(form)))
+        except Stopped:  # by `close`
+            yield views.note("Stopped.")
         except InputError as error:
             yield views.note(str(error), "mistake")
         except Exception as error:

@@ -67,7 +67,8 @@ def _card(result: Result) -> str:
     else:
         prompt = "" if sample.is_response else sample.prompt
         text = _tag("span", "given", prompt) + _tag("span", "", sample.text)
-    facts = [sample.info["decoder"], f"{sample.network_calls:,} network calls", f"{seconds:.2f} s"]
+    calls = f"{sample.network_calls:,} network call{'s' * (sample.network_calls != 1)}"
+    facts = [sample.info["decoder"], calls, f"{seconds:.2f} s"]
     facts += [f"{sample.info['attempts']} attempts"] * (sample.info["attempts"] > 1)
     runs = regex.split(r"(--\w+)", call.command)  # or a line might break after a flag's hyphens
     command = (_tag("span", "flag" * (n % 2), run) for n, run in enumerate(runs))
