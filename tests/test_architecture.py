@@ -60,7 +60,8 @@ def wrong_imports(module, tree):
 def private_names(module, tree):
     """A private attribute is the module's own if the module defines or assigns it."""
     nodes = list(ast.walk(tree))
-    own = {x.name for x in nodes if isinstance(x, ast.FunctionDef | ast.ClassDef)}
+    definition = ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef
+    own = {x.name for x in nodes if isinstance(x, definition)}
     own |= {x.id for x in nodes if isinstance(x, ast.Name) and isinstance(x.ctx, ast.Store)}
     attributes = [x for x in nodes if isinstance(x, ast.Attribute)]
     stored = (x for x in attributes if isinstance(x.ctx, ast.Store))

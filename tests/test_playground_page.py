@@ -96,7 +96,7 @@ def start(tab, job, model, **fields):
     choose(tab, "Model", model)
     for label, text in fields.items():
         tab.get_by_role("textbox", name=re.compile(f"^{label}")).fill(text)
-    tab.evaluate("document.querySelectorAll('.result, .note').forEach(x => x.dataset.old = '')")
+    tab.evaluate("document.querySelectorAll('.result, .mistake').forEach(x => x.dataset.old = '')")
     tab.get_by_role("button", name="Run").click()
 
 
@@ -240,12 +240,19 @@ def outcome(served, session):
     return ask(f"{served.url}gradio_api/queue/data?session_hash={session}")[1]
 
 
-def test_requests_wait_in_a_queue_of_limited_size(served, held):
+def test_requests_wait_in_a_queue_of_limited_size(tab, served, held):
     began, stopped = held
     event = json.loads(join(served, "first", Prompt="a")[1])["event_id"]
     assert began.wait(60)
+    with tab.expect_response("**/queue/join*"):
+        tab.get_by_role("button", name="Run").click()
+    tab.get_by_text("Waiting in the queue").wait_for()
+    with tab.expect_response("**/cancel"):  # which gives up its place
+        tab.get_by_role("button", name="Stop").click()
     assert [join(served, "others", Seed=-1)[0] for _ in range(17)] == [200] * 16 + [503]
-    cancel = {"session_hash": "first", "fn_index": 0, "event_id": event}
+    tab.get_by_role("button", name="Run").click()
+    assert "queue is full" in tab.locator(".mistake").inner_text()
+    cancel = {"session_hash": "first", "fn_index": 1, "event_id": event}
     assert ask(f"{served.url}gradio_api/cancel", cancel)[0] == 200 and stopped.wait(60)
     assert outcome(served, "others").count('"process_completed"') == 16
 

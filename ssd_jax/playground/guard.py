@@ -16,7 +16,7 @@ _READS = re.compile(
     r"/(|config|theme\.css|favicon\.ico|(assets|static|svelte)/.+"
     r"|gradio_api/(startup-events|queue/data|heartbeat/\w+))"
 )
-_WRITES = re.compile(r"/gradio_api/(queue/join|cancel)")
+_WRITES = re.compile(r"/gradio_api/(queue/join|cancel|reset)")
 
 
 class Guard:

@@ -11,6 +11,7 @@ from ssd_jax.playground.catalog import Catalog
 from ssd_jax.playground.form import DECODERS, JOBS, MOST_CHARACTERS
 
 _MOST_WAITING = 16
+_NO_ANSWER = "The server refused this or has stopped. If its queue is full, try again later."
 _WELCOME = "Choose a job and press Run. A token turns green when a step leaves it unchanged."
 
 
@@ -34,13 +35,17 @@ def build(catalog: Catalog, answer: Callable[[dict[str, Any]], Iterator[str]]) -
         def respond(*values: Any) -> Iterator[str]:
             yield from answer(dict(zip(fields, values, strict=True)))
 
-        running = run.click(respond, list(fields.values()), output, show_progress="minimal")
-        # In the browser, so that it works even when the queue is full.
-        stopped = json.dumps(views.note("Stopped."))
-        script = f"(shown) => shown.includes('class=\"card result\"') ? shown : {stopped}"
-        stop.click(None, output, output, js=script, cancels=running)
+        # These notes are made in the browser, so that they show even when the queue is full.
+        run.click(None, None, output, js=_showing("Waiting in the queue…"))
+        running = run.click(respond, list(fields.values()), output, show_progress="hidden")
+        running.failure(None, None, output, js=_showing(_NO_ANSWER, "mistake"))
+        stop.click(None, None, output, js=_showing("Stopped."), cancels=running)
         _follow_choices(fields, catalog)
     return page.queue(api_open=False, max_size=_MOST_WAITING, default_concurrency_limit=1)
+
+
+def _showing(text: str, kind: str = "") -> str:
+    return f"() => {json.dumps(views.note(text, kind))}"
 
 
 def _fields(catalog: Catalog) -> dict[str, Any]:
@@ -55,7 +60,7 @@ def _fields(catalog: Catalog) -> dict[str, Any]:
         "require": text("Require", "riverside, Italian", "Words or phrases, with commas between"),
         "ban": text("Ban", "pub"),
         "template": text("Text with gaps", "The ___ is near the river.", "Write ___ for each gap"),
-        "edit": text("Text to edit", "The Mill is a dirty pub with a low customer rating."),
+        "edit": text("Text to edit", "The Mill is a great pub with a high customer rating."),
         "targets": text(
             "Target",
             "food=Japanese length=12",
