@@ -116,7 +116,7 @@ def checked(card):
     assert words[:3] == ["python", "-m", "ssd_jax.sample"]
     sample.main([*words[3:], "--output=row.jsonl", "--overwrite"])
     (row,) = read_rows(Path("row.jsonl"))
-    passed = {True: "passed", False: "did not pass", None: "nothing to pass"}[row["info"]["passed"]]
+    passed = {True: "passed", False: "did not pass", None: "not checked"}[row["info"]["passed"]]
     facts = rf"{row['info']['decoder']} · {row['network_calls']} network calls? · \d+\.\d\d s"
     assert text == row["prompt"] + row["text"]
     assert re.fullmatch(
@@ -208,7 +208,7 @@ def test_users_text_stays_text_in_a_result_and_in_a_message(tab, served):
 def test_stop_ends_the_work_and_the_page_goes_on(tab, served, held):
     began, stopped = held
     start(tab, "Write", served.ssd, Prompt="a b")
-    tab.wait_for_selector(".working progress")
+    tab.wait_for_selector(".working")
     tab.get_by_role("button", name="Stop").click()
     assert began.is_set() and stopped.wait(60)
     tab.get_by_text("Stopped.").wait_for()

@@ -60,11 +60,11 @@ def _fields(catalog: Catalog) -> dict[str, Any]:
         "require": text("Require", "riverside, Italian", "Words or phrases, with commas between"),
         "ban": text("Ban", "pub"),
         "template": text("Text with gaps", "The ___ is near the river.", "Write ___ for each gap"),
-        "edit": text("Text to edit", "The Mill is a great pub with a high customer rating."),
+        "edit": text("Text to edit", "The Mill is a pub with a high customer rating."),
         "targets": text(
             "Target",
             "food=Japanese length=12",
-            "For a Diffusion-LM. Also pos=PROPN AUX ADJ PUNCT, span=3 6 PP or a bracketed tree",
+            "For a Diffusion-LM. It may also be a bracketed tree, tags or a span: span=3 6 PP",
         ),
         "classifier": gr.Dropdown(list(catalog.labels), label="Classifier", filterable=False),
         # An NLI model takes any sentence as its label.

@@ -33,6 +33,7 @@ class Playground:
         private: Any = {"share": False, "ssr_mode": False, "mcp_server": False, "num_workers": 0}
         # Its default fonts come from Google's servers.
         theme = gr.themes.Base(font=["system-ui", "sans-serif"], font_mono=["monospace"])
+        theme.set(block_info_text_color="*neutral_500")
         try:
             _, self.url, _ = self._page.launch(
                 server_name=host,

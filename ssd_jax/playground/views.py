@@ -30,9 +30,8 @@ input[role=combobox], input[role=listbox] { margin-right: 32px !important; text-
 #output .steps { overflow: auto; max-height: 420px }
 #output svg { max-width: none; zoom: 0.85 }
 #output .flag { white-space: pre }
-#output progress { width: 100% }
 """
-_PASSED = {True: "passed", False: "did not pass", None: "nothing to pass"}
+_PASSED = {True: "passed", False: "did not pass", None: "not checked"}
 _WORD = regex.compile(rf"\s+|{SPELLED_WORD}")
 
 
@@ -46,7 +45,7 @@ def note(text: str, kind: str = "") -> str:
 
 
 def progress(stage: str, seconds: float, step: Step | None) -> str:
-    parts = [_tag("p", "facts", f"{stage}… {seconds:.0f} s"), "<progress></progress>"]
+    parts = [_tag("p", "facts", f"{stage}… {seconds:.0f} s")]
     if step:
         pieces = (_tag("span", "kept" if same else "changing", x) for x, same in step.pieces)
         place = f"block {step.frame.block + 1}, step {step.frame.step + 1}"
