@@ -40,7 +40,7 @@ def steered(model: ssd_jax.LanguageModel) -> None:
 
 
 def main() -> None:
-    args = e2e.arguments(__doc__, "fast", minutes=0, num_prompts=192)
+    args = e2e.arguments(__doc__, "fast", minutes=0, num_prompts=128)
     config = e2e.recipe("published", args.trainset)
     config.train.update(steps=8000, minutes=args.minutes)
     model = ssd_jax.fit(config, args.workdir / "published")

@@ -13,6 +13,7 @@ from ssd_jax.api import model_of
 from ssd_jax.playground.catalog import Catalog
 from ssd_jax.playground.form import Call
 from ssd_jax.protocols import Continuation, Frame
+from ssd_jax.sampling.decoders.next_token import draft_length_of
 from ssd_jax.sampling.editing import edits_of, plan_edit
 from ssd_jax.sampling.pipeline import samples_of
 from ssd_jax.sampling.plan import Plan, make_plan
@@ -100,7 +101,7 @@ class Work:
 
 def _pausing(plan: Plan) -> Plan:
     """A compiled loop can't be interrupted, so this makes it return to the host now and then."""
-    if plan.writer.decoder.name == "verified":  # a pause would cut a draft, and add a call
+    if draft_length_of(plan.writer.decoder):  # a pause would cut a draft, and add a call
         return plan
     every = plan.writer.align_every or _TOKENS_BETWEEN_PAUSES
     return plan._replace(writer=plan.writer._replace(align_every=every))

@@ -35,7 +35,8 @@ def _write_in_order(writer: "Writer", wanted: Sequence[Continuation]) -> Iterato
         while not batch.is_finished:
             # With no cache, a new row would pay for the padding of the oldest one's context.
             refills = bool(by_length) and writer.decoder.caches_context
-            returns_early = refills or bool(writer.guidance)  # slow rows come out as they end
+            # Slow rows come out as they end, unless they must keep in step.
+            returns_early = (refills or bool(writer.guidance)) and not writer.align_every
             batch.write(writer.align_every, least_busy=_LEAST_BUSY * returns_early)
             batch.refill(by_length if refills else [])
             while waiting and waiting[0].text.is_finished:
