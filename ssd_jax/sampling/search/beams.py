@@ -31,14 +31,14 @@ class Beams(Search):
         7, POSITIVE, "A beam is dropped once it has so many free tokens for each required one."
     )
     token_bonus: float = setting(
-        1.25, NOT_NEGATIVE, "A text's merit is its log-probability, plus this for each new token."
+        1.5, NOT_NEGATIVE, "A text's merit is its log-probability, plus this for each new token."
     )
     margin: float = setting(
         3.0, NOT_NEGATIVE, "The search goes on while a beam's merit is so near the best sentence's."
     )
     finalists: int = setting(16, POSITIVE, "So many of the best sentences are read again.")
     rereading: float = setting(
-        0.5, between(0, 1), "The share of a finalist's loss that is from that second reading."
+        0.75, between(0, 1), "The share of a finalist's loss that is from that second reading."
     )
 
     def merit(self, beam: Beam) -> float:
