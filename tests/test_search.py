@@ -191,7 +191,7 @@ def judge_fluency_by(surprise, monkeypatch):
 
 def test_only_a_sample_that_fails_its_check_is_drawn_again(model, monkeypatch):
     judge_fluency_by(lambda text: text.tokens[0] >= 11, monkeypatch)
-    settings = {"require": "c", "length": (6, 8), "num_samples": 8, **EVENLY}
+    settings = {"require": "c", "beams": 1, "length": (6, 8), "num_samples": 8, **EVENLY}
     first, checked = model.generate(attempts=1, **settings), model.generate(**settings)
     assert {each.info["passed"] for each in first} == {True, False}
     for before, after in zip(first, checked, strict=True):
