@@ -38,8 +38,8 @@ def test_a_stopped_job_goes_on_with_no_row_lost_or_repeated(flags, tmp_path, mon
         stop_after(count, flags, monkeypatch)
         output.write_bytes(output.read_bytes() + debris)
 
-    sampled, begin = [], batching.Batch.__init__
-    monkeypatch.setattr(batching.Batch, "__init__", lambda *x: sampled.extend(x[2]) or begin(*x))
+    sampled, begin = [], batching._Row.begin
+    monkeypatch.setattr(batching._Row, "begin", lambda *x: sampled.append(x[1]) or begin(*x))
     sample.main([*flags, "--batch_size=4"])
     assert read_rows(output) == read_rows(tmp_path / "whole.jsonl") and len(sampled) == 7 * best_of
     assert not list(tmp_path.glob(".*"))
