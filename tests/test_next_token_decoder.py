@@ -230,12 +230,13 @@ def test_a_trajectory_has_each_calls_draft_and_tokens(model):
 def test_transposed_weights_are_kept_only_while_their_model_lives():
     gc.collect()
     model = random_model(tiny_config(ONE_LAYER))
-    kernels = {id(x) for name, x in model.params.items() if name.endswith("kernel")}
+    earlier = set(few_positions._copies)
     copies = [few_positions.for_few_positions(network_of(model), 1) for _ in range(2)]
-    assert len(kernels & few_positions._transposes.keys()) == 6 * (jax.default_backend() == "cpu")
+    assert copies[0] is copies[1]
+    assert len(few_positions._copies.keys() - earlier) == (jax.default_backend() == "cpu")
     del model, copies
     gc.collect()
-    assert not kernels & few_positions._transposes.keys()
+    assert few_positions._copies.keys() <= earlier
 
 
 def test_damage_to_the_head_is_reported_and_damage_to_the_drafter_is_harmless(model):

@@ -23,4 +23,6 @@ def in_full_precision(function: Function) -> Function:
 
 def with_matrices_as(network: Network, dtype: str) -> Network:
     """Casts the matrices to `dtype` once, so that a step needn't, and has fewer bytes to read."""
+    if all(x.dtype == dtype for x in jax.tree.leaves(network)):  # rebuilding one is slow
+        return network
     return jax.tree.map(lambda x: x.astype(dtype) if x.ndim == 2 else x, network)

@@ -53,7 +53,8 @@ def put(tree: Tree, shardings: Any) -> Tree:
 
 def replicate(tree: Tree) -> Tree:
     """Copies the arrays to every device, so that later calls don't each copy them."""
-    return put(tree, mesh_sharding())
+    leaves, structure = jax.tree.flatten(tree)  # once, since a network takes long to flatten
+    return jax.tree.unflatten(structure, put(leaves, mesh_sharding()))
 
 
 def to_host(tree: Tree) -> Tree:

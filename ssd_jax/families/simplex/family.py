@@ -43,7 +43,8 @@ def _uses_head(settings: SampleConfig) -> bool:
 
 def _projection(config: Config, settings: SampleConfig, guides: Sequence[GuideSpec] = ()) -> str:
     """`auto` is joint, unless the model lacks that or the request is about the paper's steps."""
-    of_paper = [name for name in _OF_ONE_TIME if name in changed_fields(settings)]
+    changed = changed_fields(settings)
+    of_paper = [name for name in _OF_ONE_TIME if name in changed]
     of_paper += ["a guide's weight, during or every"] * any(x.needs_every_step for x in guides)
     if settings.projection == "auto":
         is_joint = config.diffusion.joint_projection and not (of_paper or _uses_head(settings))
