@@ -20,7 +20,8 @@ from helpers import (
 
 import ssd_jax
 from ssd_jax.api import model_of
-from ssd_jax.config.sections import SampleConfig
+from ssd_jax.config.files import chosen_values
+from ssd_jax.config.sections import SampleConfig, check_config
 from ssd_jax.families.simplex.distillation import own_sample
 from ssd_jax.families.simplex.objective import SimplexObjective
 from ssd_jax.guidance.projection import Projection
@@ -44,6 +45,12 @@ def test_only_a_new_model_that_only_drafts_gets_these_by_default():
         assert for_drafts(tiny_config(FROZEN, change)) == (False, False)
     stored, _ = read_header({"format_version": 2, "config": tiny_values(FROZEN)}, "old")
     assert for_drafts(stored) == (False, False)
+
+
+def test_a_copy_of_a_config_can_turn_them_off():
+    copy = dataclasses.asdict(tiny_config(FROZEN))
+    copy["diffusion"]["own_samples"] = False
+    assert for_drafts(check_config(chosen_values(copy))) == (True, False)
 
 
 def test_own_samples_need_a_frozen_head(tmp_path):

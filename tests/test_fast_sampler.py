@@ -86,6 +86,9 @@ def test_fast_sets_only_what_is_not_given():
     assert (settings.steps, settings.placement) == (10, "informative")
     assert settings.early_exit and settings.shortlist and settings.refresh_every > 1
     assert (own.request.settings.steps, own.request.settings.shortlist) == (40, 0)
+    assert make_plan(model, fast=True, refresh_every=1).request.settings.shortlist == 0
+    stored = tiny_config(PUBLISHED, ONE_LAYER, sample={"fast": True, "refresh_every": 2})
+    assert make_plan(model_of(random_model(stored))).request.settings.refresh_every == 2
 
 
 def test_fast_samples_are_steered_and_do_not_depend_on_the_batch():

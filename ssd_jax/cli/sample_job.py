@@ -31,7 +31,7 @@ _DECODERS = {
     "verified": "verified (the next-token head's text, with drafts where they save time)",
     "next_token": "next_token (one token for each network call)",
 }
-# The model and the prompts count by their content, and the rest change no row.
+# The model and the prompts count by their content, and the rest change no row's text.
 _NOT_OF_THE_JOB = (
     *("model", "prompt", "prompts", "edits", "targets", "format", "quoting", "prompt_column"),
     *("output", "overwrite", "batch_size", "watch"),

@@ -117,6 +117,8 @@ def chosen_values(config: ConfigDict | Mapping[str, Any]) -> dict[str, Any]:
         fields, defaults = values.get(section), vars(getattr(Config, section))
         if isinstance(fields, Mapping) and fields.keys() == defaults.keys():
             assigned = getattr(config[section], "__dict__", {}).get("_assigned", ())
+            if not isinstance(config[section], _RecordingDict):  # a copy's False must stand too
+                assigned = FOR_DRAFTS
             values[section] = {
                 name: value
                 for name, value in fields.items()

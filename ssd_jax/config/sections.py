@@ -439,7 +439,7 @@ class SampleConfig:
         ANY,
         "For an SSD-LM with a bidirectional context, as published: turn on every approximation "
         "that needs no retraining. It sets those of steps, placement, early_exit, noise, "
-        "refresh_every and shortlist that you don't give.",
+        "refresh_every and shortlist that the request doesn't give.",
     )
     refresh_every: int = setting(
         1,

@@ -194,15 +194,18 @@ class HarnessModel(TemplateLM):
 
     def _arguments(self, options: dict[str, Any]) -> dict[str, Any]:
         """`generate`'s arguments. An option that isn't the harness's is one of our settings."""
-        until = options.pop("until", None) or []
+        stops = [options.pop(name, None) or [] for name in ("until", "stop")]
+        until = [x for each in stops for x in ([each] if isinstance(each, str) else each)]
         limits = [options.pop(name) for name in _LIMITS if name in options]
+        if any(each != limits[0] for each in limits):
+            raise InputError(f"A task has the limits {limits}. Give only {_LIMITS[0]}.")
         temperature = options.pop("temperature", None)
         if options.pop("do_sample", bool(temperature)):
             options["temperature"] = 1.0 if temperature is None else temperature
         elif "temperature" in self._model.family.sample_settings:
             options["temperature"] = 0.0
         return options | {
-            "stop": list(filter(None, [until] if isinstance(until, str) else until)),
+            "stop": list(filter(None, until)),
             "max_new_tokens": check_value(_LIMITS[0], [*limits, _DEFAULT_LIMIT][0], int, POSITIVE),
         }
 

@@ -248,7 +248,9 @@ class Batch:
             return
         table, size = self._table(pauses), self._writer.batch_size
         longest = table.rows.lengths[np.flatnonzero(is_new)].max().item()
-        used = min(bucket(max(longest, _SHORTEST_PROMPT)), self._capacity)
+        used = min(
+            bucket(max(longest, _SHORTEST_PROMPT, self._writer.decoder.block_size)), self._capacity
+        )
         keeps = any(row.is_encoded and not row.text.is_finished for row in self._rows)
         own = parallel.split_rows(
             (table.replace(used=used), np.pad(is_new, (0, size - len(is_new))))

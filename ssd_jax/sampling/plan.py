@@ -253,7 +253,7 @@ def _stopping(model: Model, request: Request, writer: Writer) -> Writer:
     if not model.family.continues_text:  # it writes all of a text at once, which can only be cut
         return writer._replace(codec=codec)
     # No draft is accepted past a pause, so there is room for two between checks.
-    drafted = 2 * (request.settings.draft_length + 1) * (writer.decoder.name == "verified")
+    drafted = 2 * (draft_length_of(writer.decoder) + 1)
     every = max(_STOP_CHECK_TOKENS, drafted)
     return writer._replace(codec=codec, check=codec.check, check_every=every)
 

@@ -29,8 +29,9 @@ from ssd_jax.utils.errors import InputError
 
 log = logging.getLogger(__name__)
 
+_OF_EXACT_PASSES = "refresh_every", "shortlist"
 # The settings of the steps that take a whole block through the same levels of noise.
-_OF_ONE_TIME = "placement", "noise", "early_exit", "transition", "refresh_every", "shortlist"
+_OF_ONE_TIME = "placement", "noise", "early_exit", "transition", *_OF_EXACT_PASSES
 _WHY_NO_HEAD = (
     "this SSD-LM has no next-token head, since its diffusion.next_token_weight is 0. To add one, "
     "train a new run with a causal context, a weight above 0, and this model as model.init_from."
@@ -168,9 +169,12 @@ class SimplexFamily(TextFamily):
         if settings.shortlist >= (size := model.tokenizer.vocab_size):
             raise InputError(f"shortlist must be less than the vocabulary's {size:,} tokens.")
         if settings.fast:
+            given = request.named.keys() | changed_fields(settings).keys() & {*_OF_EXACT_PASSES}
             own = updated(settings, {"placement": model.config.sample.placement})
-            quick = fast_settings(own, size)
-            settings = updated(settings, {k: x for k, x in quick.items() if k not in request.named})
+            quick = {k: x for k, x in fast_settings(own, size).items() if k not in given}
+            if "refresh_every" in given and settings.refresh_every == 1:  # every step is exact
+                quick.pop("shortlist", None)
+            settings = updated(settings, quick)
             self.check_settings(model.config, dataclasses.replace(settings, fast=False))
         return super().check_request(model, dataclasses.replace(request, settings=settings))
 

@@ -63,6 +63,8 @@ class FastSampler(SimplexSampler):
 
     def prefill(self, context: Context, earlier: Reused | None = None) -> Reused:
         """A block's first step refreshes, so all but a causal context's cache may be zeros."""
+        if earlier is not None and not self.caches_context:
+            return earlier
         exact = super().prefill(context, earlier and earlier.context)
         if earlier is None:
             keys = jax.random.split(jax.random.key(0), len(context.lengths))

@@ -69,7 +69,7 @@ class SimplexObjective:
         start, first, draft_key = blocks.starts[-1], blocks.firsts[-1], jax.random.fold_in(key, 2)
         own = scored if packed is None else scored & (jnp.arange(len(packed)) - packed == first)
         draft = draft_loss(network, tokens, own, clean, pure, first, start, draft_key)
-        draft_weight = 1 if self.is_head_frozen else _DRAFT_WEIGHT
+        draft_weight = 1 if self.diffusion.own_samples else _DRAFT_WEIGHT
         denoising, added = totals["loss"], draft_weight * _only_gradient(draft.sum)
         totals |= {"loss_denoising": denoising, "loss_draft": draft}
         if not (self.is_head_frozen and training):  # a frozen head's loss is only reported
@@ -137,8 +137,8 @@ class SimplexObjective:
         time = jnp.asarray(self.levels.time)[blocks.t]
         embedded = network.embed(blocks.noisy, time, network.mean_row())
 
-        # One pass with no gradient serves both self-conditioning and the drafter. But drafts are
-        # what a frozen head's adapters are for, so there the drafter's block has a gradient.
+        # One pass with no gradient serves both self-conditioning and the drafter. But with
+        # own_samples the adapters serve only drafts, so there the drafter's block has a gradient.
         count, size = self.draws.most_fed_back(len(embedded)), len(embedded)
         noise = jnp.broadcast_to(network.pure_noise(), embedded[:1].shape)
 
@@ -147,7 +147,7 @@ class SimplexObjective:
                 return starts, embedded
             return jnp.append(starts, blocks.starts[-1]), jnp.vstack([embedded, noise])
 
-        trains_noise = has_head and self.is_head_frozen
+        trains_noise = self.diffusion.own_samples
         starts, unfed = with_noise(
             blocks.starts[:count], embedded[:count], has_head and not trains_noise
         )

@@ -74,6 +74,8 @@ class BeamWriter:
         reader, calls = _Reader(self._network, writer, self._width), 0
         finished: list[Beam] = []
         for _ in range(writer.codec.max_new_tokens):
+            if writer.watcher:  # which may stop the work
+                writer.watcher.begin([text])
             log_probs, entropies = reader.read([_window(writer, text, x) for x in beams], beams)
             going: list[Beam] = []
             calls += len(beams)
