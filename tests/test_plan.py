@@ -87,7 +87,7 @@ def test_naming_a_guides_default_changes_nothing(named):
         ({"guides": guides(every=2)}, "diffusion", 8),
         ({"guides": guides(weight=9)}, "diffusion", 1),
         ({"guides": guides(weight=9), "verify": True}, "verified", 1),
-        ({"rewards": [lengths]}, "next_token", 1),
+        ({"rewards": [lengths]}, "verified", 1),
         ({"rewards": [lengths], "resample_every": 4}, "verified", 1),
     ],
 )
@@ -123,6 +123,11 @@ def test_a_classifier_leaves_the_decoder_alone(shallow_classifier, named):
     guide = ssd_jax.Classifier(shallow_classifier).guide(0, **named)
     plan = plan_for(HEAD, guides=[guide])
     assert (plan.writer.decoder.name, plan.stages[0].attempts) == ("verified", 8)
+
+
+def test_no_draft_is_made_that_a_resampling_would_cut():
+    plans = (plan_for(HEAD, rewards=[lengths], draft_length=7, resample_every=x) for x in (1, 4))
+    assert [each.writer.decoder.draft_length for each in plans] == [0, 3]
 
 
 def test_the_heads_text_is_not_taken_for_diffusions(caplog):

@@ -24,10 +24,8 @@ def test_a_corrupted_weight_and_a_wrong_kernel_fail(tmp_path, capsys, monkeypatc
     model, name = ssd_jax.load("demo"), "transformer.layers.1.expand.kernel"
     corrupted = model.params | {name: model.params[name].at[3, 5].add(1.0)}
     model.with_params(corrupted).save(tmp_path / "model")  # so that its checksum is right
-    attend = selftest_checks.plain_attention
-    monkeypatch.setattr(
-        selftest_checks, "plain_attention", lambda q, kv, m: attend(q, kv, m | True)
-    )
+    attend = selftest_checks.attend
+    monkeypatch.setattr(selftest_checks, "attend", lambda q, kv, m: attend(q, kv, m | True))
     with pytest.raises(SystemExit, match="2 of 2 checks failed"):
         selftest.main(["--only", "parity", "attention", f"--model={tmp_path}/model"])
     assert capsys.readouterr().out.count("| FAILED |") == 2

@@ -490,7 +490,7 @@ def with_default_heads(
     is_joint = given.get("joint_projection", defaults.joint_projection and weight > 0)
     found = {"next_token_weight": weight, "joint_projection": is_joint}
     only_drafts = config.model.freezes_head and weight > 0 and not is_joint
-    only_drafts &= config.model.family == "ssd-lm" and not config.data.prompt_column
+    only_drafts &= not config.data.prompt_column
     found |= {x: given.get(x, getattr(defaults, x) and only_drafts) for x in FOR_DRAFTS}
     return updated(config, {"diffusion": found})
 

@@ -24,6 +24,7 @@ from ssd_jax.utils.rows import update_rows
 
 log = logging.getLogger(__name__)
 
+_ROWS_AT_ONCE_ON_A_CPU = 4
 _SHORTEST_CUT = 16  # of a context. Each length is traced and compiled, which takes seconds.
 _RULED_OUT = -1e29
 
@@ -145,7 +146,9 @@ def _shift(
     is_due = jnp.asarray(guide.fresh)[step.number] & (step.written % guide.period == 0)
     is_due &= jnp.asarray(step.is_writing) & ~jnp.asarray(state.is_met)
     gradient = functools.partial(_with_gradient, guide, prediction.time)
-    state = on_due_rows(guide, gradient, prediction.logits, step.context, state, is_due)
+    state = on_due_rows(
+        guide, gradient, prediction.logits, step.context, state, is_due, _ROWS_AT_ONCE_ON_A_CPU
+    )
     scaled = jnp.asarray(state.direction) * guide.scale
     shift = jax.vmap(guide.rule.shift)(scaled, prediction.logits, step.context)
     return jnp.where(jnp.asarray(guide.active)[step.number], shift, 0), state
@@ -180,7 +183,7 @@ def on_due_rows(
     context: Context,
     state: State,
     is_due: Bool[Array, " batch"],
-    rows_on_a_cpu: int = 4,
+    rows_on_a_cpu: int,
 ) -> State:
     """Applies `update` to the due rows. A CPU takes a few at a time, so the others cost nothing."""
     capacity, is_cpu = context.tokens.shape[1], backend.platform() == "cpu"
