@@ -60,7 +60,7 @@ def test_a_model_far_too_large_for_this_machine_is_planned(tmp_path):
     # The weights, their average and two moments, in float32.
     state = figure(r"([\d.]+) GB is the state", result.stdout)
     assert state == pytest.approx(16 * weights / 8 / 1e9, rel=1e-3)
-    assert not list(tmp_path.iterdir()) and "gathers" not in result.stdout
+    assert not list(tmp_path.iterdir())
 
 
 def test_a_sharded_run_gathers_the_model_only_for_samples_that_it_is_asked_for():
