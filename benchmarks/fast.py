@@ -26,7 +26,7 @@ CHANGES = {
 
 
 def steered(model: ssd_jax.LanguageModel) -> None:
-    """A classifier reads only the shortlist too. It judges its own work, so compare only these."""
+    """The classifier judges its own work, so these figures serve only to compare the two."""
     classifier = ssd_jax.Classifier(SST2)
     guided = {"guides": [classifier.guide("negative")], "attempts": 1}
     for name, settings in (

@@ -102,8 +102,7 @@ def _guidance(setting: Setting, decoder: Diffusion) -> tuple[Guidance, Any]:
     table = network.word_table[...]
     reader = TokenReader(network, table, Wrapping(table[:0], table[0], table[:0]), 0, goal)
     spec = spec_of(ssd_jax.Guide(score_block, params=reader, rule=Rule()))
-    shortlist = getattr(decoder.sampler, "shortlist", 0)
-    guide = BoundGuide.for_logits(spec, None, decoder, shortlist).replace(trims_context=False)
+    guide = BoundGuide.for_logits(spec, None, decoder).replace(trims_context=False)
     states = first_states([spec], setting.batch, (BLOCK, shape.vocab))
     return jax.device_put((LogitGuidance((guide,)), states))
 
@@ -141,7 +140,7 @@ def _work(setting: Setting, kind: str, guided: bool, sampler: Any) -> Work:
         "separate": [reused],
         "shortlist": [reused, (share * (shape.body + shape.table), BLOCK)],
     }[kind]
-    passes += 2 * guided * [(classifier.body + listed * classifier.table, BLOCK)]
+    passes += 2 * guided * [(classifier.body + classifier.table, BLOCK)]
     skipped = shape.unread * CONTEXT * {"published": 1, "fast": share}.get(kind, 0)
     return Work.of(setting, *passes, skipped=skipped + 2 * guided * classifier.unread * (BLOCK - 1))
 

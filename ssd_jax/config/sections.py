@@ -451,7 +451,7 @@ class SampleConfig:
         0,
         NOT_NEGATIVE,
         "SSD-LM: the likeliest tokens, whose logits are all that a step computes between exact "
-        "passes, and all that a classifier reads; 0 is all tokens. This is an approximation.",
+        "passes; 0 is all tokens. This is an approximation.",
     )
 
 

@@ -146,8 +146,7 @@ class TextFamily(BaseFamily):
         found: list[tuple[Guidance, Any]] = []
         tokenizer, count = model.tokenizer, len(request.prompts)
         specs = [each for each in request.guides if each.steers]
-        shortlist = request.settings.shortlist
-        guides = tuple(BoundGuide.for_logits(x, tokenizer, blocks, shortlist) for x in specs)
+        guides = tuple(BoundGuide.for_logits(each, tokenizer, blocks) for each in specs)
         separator = tokenizer.start_id if model.responds else None
         block = blocks.block_size, tokenizer.vocab_size
         by_draws = request.is_joint and reads_draws(specs)

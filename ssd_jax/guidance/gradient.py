@@ -14,7 +14,6 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int, Shaped
 
 from ssd_jax import parallel
 from ssd_jax.data.tokenizer import Tokenizer
-from ssd_jax.guidance.encoders.reader import TokenReader
 from ssd_jax.guidance.guide import Draft, GuideSpec, Score, value_of
 from ssd_jax.guidance.projection import TokenPrediction
 from ssd_jax.guidance.rules import Rule
@@ -46,17 +45,13 @@ class BoundGuide(struct.PyTreeNode):
     trims_context: bool = struct.field(pytree_node=False, default=False)
 
     @classmethod
-    def for_logits(
-        cls, spec: GuideSpec, tokenizer: Tokenizer, blocks: Blocks, shortlist: int = 0
-    ) -> Self:
+    def for_logits(cls, spec: GuideSpec, tokenizer: Tokenizer, blocks: Blocks) -> Self:
         rule, chosen = spec.rule, spec.steps_of(blocks.steps)
         active, fresh = chosen.copy(), chosen.copy()
         active[chosen], fresh[chosen] = rule.schedule(int(chosen.sum()))
         params = spec.params
         if spec.params_for:
             params = spec.params_for(tokenizer, blocks.block_size, rule.pools_positions)
-        if isinstance(params, TokenReader):
-            params = params.replace(shortlist=shortlist)
         goal = spec.text_score.goal if spec.text_score and rule.stops_at_goal else math.inf
         numbers = np.int32(tokens_per_gradient(spec, blocks)), np.float32(goal)
         # Without a cache, the context is padded very little already.

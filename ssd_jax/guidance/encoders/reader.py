@@ -57,13 +57,9 @@ class TokenReader(struct.PyTreeNode):
     start_id: Int[Array, ""]  # the model's
     goal: Goal
     pools_gradient: bool = struct.field(pytree_node=False, default=False)
-    shortlist: int = struct.field(pytree_node=False, default=0)  # the tokens read; 0 is all
 
     def embed(self, probs: Float[Array, "block vocab"]) -> Float[Array, "block width"]:
-        if not self.shortlist:
-            return project(probs, self.table, self.network.config.dtype)
-        tokens = jax.lax.top_k(jax.lax.stop_gradient(probs).max(axis=0), self.shortlist)[1]
-        return project(probs[:, tokens], self.table[tokens], self.network.config.dtype)
+        return project(probs, self.table, self.network.config.dtype)
 
 
 def score_block(draft: Draft) -> Float[Array, ""]:
