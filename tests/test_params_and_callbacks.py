@@ -94,7 +94,9 @@ def test_stream_checks_at_once_and_then_samples_as_it_is_read(toy, monkeypatch):
         with pytest.raises(InputError, match=message):
             toy.stream(**arguments)
     batches, write_batch = [], batching.Batch.write
-    monkeypatch.setattr(batching.Batch, "write", lambda *x: batches.append(write_batch(*x)))
+    monkeypatch.setattr(
+        batching.Batch, "write", lambda *x, **y: batches.append(write_batch(*x, **y))
+    )
     stream = toy.stream(num_samples=6, batch_size=2)
     assert not batches
     first = next(stream)

@@ -54,7 +54,7 @@ class BlockJoint(NamedTuple):
         before = jax.vmap(tokens_before)(text, TOKENS_SEEN + positions[:, None])[:, 0]
         place = jax.tree.map(lambda x: x[jnp.arange(len(tokens)), positions], self.places)
         hidden, log_error = self.network.drafter(place, self.network.word_table[before])
-        return self.network.logits(hidden), jnp.exp(log_error)
+        return self.network.logits_of_few(hidden), jnp.exp(log_error)
 
     def errors(self, tokens: Int[Array, "batch block"]) -> Float[Array, "batch block"]:
         places, text = TOKENS_SEEN + jnp.arange(tokens.shape[1]), jnp.hstack([self.recent, tokens])

@@ -231,6 +231,12 @@ class Denoiser(nnx.Module):
         flat = self.head(hidden.reshape(-1, self.model.width), self.output_rows)
         return flat.reshape(*hidden.shape[:-1], -1)
 
+    def logits_of_few(self, hidden: Float[Array, "rows width"]) -> Float[Array, "rows vocab"]:
+        """As `logits`, with the table on the left, where a CPU needn't repack it."""
+        keep, transformed = jax.lax.optimization_barrier, self.head.transform(hidden)
+        product = project(self.output_rows, keep(transformed.T), self.model.dtype)
+        return keep(product).T + self.head.offsets[None]
+
     def logits_among(self, tokens: Int[Array, " n"] | slice) -> Callable[[Array], Array]:
         """Returns a function from one hidden state to the logits of `tokens` alone."""
         rows, bias = self.output_rows[tokens], self.head.offsets[tokens]

@@ -73,7 +73,8 @@ class Diffusion(struct.PyTreeNode):
             pause_at=rows.pause_at * is_whole,
         )
         if rows.capacity >= self.block_size:  # or no block ever fits after a context
-            caches = self._on_rows(self._extend, after.context, caches, is_whole & after.goes_on)
+            is_needed = is_whole & after.goes_on
+            caches = self._on_rows(self._extend, after.context, caches, is_needed, in_place=True)
         state = State(caches, block if self.pauses_in_blocks else None)
         return state, after, guided.advance(rows, block.tokens, after)
 
@@ -84,12 +85,17 @@ class Diffusion(struct.PyTreeNode):
     def _extend(self, context: Context, caches: tuple[ContextCache, ...]) -> tuple:
         return tuple(map(self.sampler.prefill, self.classifier_free.contexts(context), caches))
 
-    def _on_rows(self, update: Callable, inputs: Any, state: Any, is_due: Array) -> Any:
+    def _on_rows(
+        self, update: Callable, inputs: Any, state: Any, is_due: Array, in_place: bool = False
+    ) -> Any:
         """Applies `update` to the due rows, and perhaps to others, whose results are unused."""
         count = rows_at_once(len(is_due), self.block_size)
         if count < len(is_due):
             return update_rows(update, inputs, state, is_due, count)
-        return only_if(is_due.any(), lambda x: update(inputs, x), state)
+        if in_place:
+            return only_if(is_due.any(), lambda x: update(inputs, x), state)
+        # From that loop, XLA would hoist whatever needs only the inputs, and always run it.
+        return jax.lax.cond(is_due.any(), update, lambda _, x: x, inputs, state)
 
     def _denoise(
         self, caches: tuple, block: Block, keys: Array, rows: Rows, guided: Guided, limits: Limits
