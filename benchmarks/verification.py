@@ -26,8 +26,8 @@ def trained(trainset: Path, workdir: Path) -> ssd_jax.LanguageModel:
     config.model.update(layers=8, width=512, heads=8, mlp_width=2048)
     # At so small a batch, Muon's update would cost more than the gradient.
     config.optimizer.update(name="adamw", learning_rate=7e-4, ema=0.0)
-    config.train.update(steps=600, batch_size=8, accumulation=1, eval_samples=0)
-    config.train.update(eval_every=600, checkpoint_every=200, keep_checkpoints=1)
+    config.train.update(steps=1000, batch_size=8, accumulation=1, eval_samples=0)
+    config.train.update(eval_every=1000, checkpoint_every=200, keep_checkpoints=1)
     return ssd_jax.fit(config, workdir)
 
 
