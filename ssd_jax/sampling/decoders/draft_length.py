@@ -7,7 +7,7 @@ from ssd_jax.utils import backend
 
 _LENGTH = 7  # a draft and the token before it then fill one block of the default size
 _CPU_CACHE = 64e6  # in bytes. Weights that fit it cost a pass no more to read than to multiply.
-_MOST_ROWS_ON_A_CPU = 1
+_MOST_ROWS_ON_A_CPU = 2
 # Below about 256 positions, an accelerator's pass waits for the weights. This is not measured.
 _MOST_ROWS_ON_AN_ACCELERATOR = 16
 
