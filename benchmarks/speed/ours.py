@@ -174,7 +174,7 @@ def training(setting: Setting, muon: bool = False, head: bool = False) -> Job:
         if not np.isfinite(jax.block_until_ready((state, report))[1].loss):
             raise RuntimeError("The loss is not finite.")
 
-    blocks = stepper.objective.blocks
+    blocks = stepper.objective.draws.count
     trained, first_pass = blocks * BLOCK, (blocks + 1) // 2 * BLOCK
     passes = 3 * [(shape.body, WINDOW - BLOCK + trained), (shape.table, trained)]
     passes.append((shape.body + shape.table, first_pass))
