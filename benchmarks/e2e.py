@@ -40,7 +40,7 @@ def recipe(name: str, trainset: Path) -> ConfigDict:
     config.model.update(layers=3, width=128, heads=4, mlp_width=384)
     config.train.update(batch_size=32, accumulation=1, eval_samples=0)
     config.train.update(eval_every=10**6, eval_rows=2000, checkpoint_every=1000)
-    config.sample.update(max_new_tokens=24, top_p=0.9)
+    config.sample.update(steps=64, max_new_tokens=24, top_p=0.9)
     if name == "autoregressive":
         config.model.family = name
     if name == "head":

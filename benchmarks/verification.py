@@ -1,4 +1,4 @@
-"""Times verified sampling against plain decoding of the same weights, on a model of 28M weights.
+"""Times verified sampling and diffusion against plain decoding, on a model of 28M weights.
 
     python -m benchmarks.verification trainset.csv
 
@@ -17,6 +17,7 @@ from tabulate import tabulate
 import ssd_jax
 from ssd_jax.cli import common
 
+JUDGE = "distilbert/distilgpt2"
 SAMPLES = {1: 12, 16: 32}  # in a round, at each batch size
 
 
@@ -64,6 +65,21 @@ def compare(
     return [row(name) for name in modes]
 
 
+def quality(model: ssd_jax.LanguageModel, count: int = 192) -> str:
+    """What diffusion's fewer calls cost, by a judge that took no part in the text."""
+    evaluator, rows = ssd_jax.Evaluator(judge=JUDGE), []
+    modes: dict[str, Any] = {f"Diffusion, {n} steps": {"steps": n} for n in (64, 16, 8, 4)}
+    for name, mode in ({"The head": {"next_token": True}} | modes).items():
+        samples = model.generate(num_samples=count, batch_size=32, **mode)
+        scores = evaluator.score(samples)["scores"]
+        tokens = sum(len(each.tokens) + each.ended for each in samples)
+        perplexity = "{value:.0f} [{low:.0f}, {high:.0f}]".format(**scores["perplexity"])
+        calls, distinct = sum(x.network_calls for x in samples), scores["distinct_trigrams"]
+        rows.append([name, tokens / calls, perplexity, distinct["value"]])
+    titles = "", "Tokens a call", "Perplexity", "Distinct trigrams, %"
+    return tabulate(rows, titles, "github", floatfmt=".2f")
+
+
 def table(rows: list[list[Any]]) -> str:
     titles = "", "Batch", "Tokens a call", "ms a token", "Speed-up", "Range", "Same text"
     return tabulate(rows, titles, "github", floatfmt=".2f")
@@ -78,6 +94,7 @@ def main() -> None:
     args = parser.parse_args()
     model = ssd_jax.load(args.model) if args.model else trained(args.trainset, args.workdir)
     print(f"{sum(x.nbytes for x in model.params.values()) / 1e6:.0f} MB of weights")
+    print(quality(model), flush=True)
     for size, count in SAMPLES.items():
         print(table(compare(model, size, args.rounds, (3, 7, 15), {"num_samples": count})))
 

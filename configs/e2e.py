@@ -17,5 +17,6 @@ def get_config() -> ConfigDict:
     config.optimizer.update(learning_rate=6e-3, weight_decay=0.05)
     # On a CPU, four microbatches of 16 rows run about a fifth faster than one of 64.
     config.train.update(steps=4500, batch_size=64, accumulation=4, log_every=100)
-    config.sample.update(steps=64, max_new_tokens=80)
+    # More steps take more calls, for text that is no better.
+    config.sample.update(steps=8, max_new_tokens=80)
     return config

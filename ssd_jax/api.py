@@ -83,7 +83,7 @@ def fit(
     def wrap(stored: StoredModel) -> Any:
         return (LanguageModel if family_of(stored.config).writes_text else LatentClassifier)(stored)
 
-    return train(chosen_values(config), workdir, callbacks, wrap)
+    return train(chosen_values(config), workdir, callbacks, wrap)()
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))

@@ -75,7 +75,7 @@ def test_with_shifted_labels_sampling_reads_a_block_as_training_does():
 
     @jax.jit
     def both(network, tokens, starts, blocks):
-        trained = network(tokens, network.prefill(tokens), starts, blocks)
+        trained, _ = network(tokens, network.prefill(tokens), starts, blocks)
         return trained, network.read_with_blocks(None, tokens, np.int32(0), starts, blocks)[1]
 
     trained, sampled = both(network, TOKENS[:12], starts, blocks)

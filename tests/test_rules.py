@@ -16,7 +16,7 @@ from helpers import (
 from scipy import special
 
 import ssd_jax
-from ssd_jax.extend import DefaultRule
+from ssd_jax.extend import DefaultRule, Rule
 from ssd_jax.guidance import gradient
 from ssd_jax.guidance.encoders.confidence import default_confidence
 from ssd_jax.guidance.projection import TokenPrediction
@@ -117,3 +117,21 @@ def test_the_confidence_that_a_label_needs_follows_the_classifiers_own():
     assert needed(swings / 3) == pytest.approx(needed(swings) / 3)  # the same texts then pass
     for calibrated_or_one_sided in (swings / 20, swings - 8, swings + 6):
         assert special.expit(needed(calibrated_or_one_sided)) == pytest.approx(0.8)
+
+
+def test_rules_that_differ_only_in_their_code_get_programs_of_their_own(model):
+    def forcing(token):
+        class Forcing(Rule):
+            def shift(self, step, logits, context):
+                return 1e4 * jax.nn.one_hot(jnp.full(len(logits), token), logits.shape[1])
+
+        return Forcing()
+
+    for token in 5, 6:
+        guide = ssd_jax.Guide(first_probability, rule=forcing(token))
+        (sample,) = model.generate(guides=[guide], attempts=1, max_new_tokens=2)
+        assert sample.tokens == [token, token]
+
+
+def first_probability(draft):
+    return draft.probs[0, 0]

@@ -11,6 +11,13 @@ import ssd_jax
 from ssd_jax.storage.checksums import joint_checksum
 
 FIT = "import json, sys, ssd_jax; ssd_jax.fit(json.loads(sys.argv[1]), sys.argv[2])"
+WITHOUT_GATHERING = """
+from ssd_jax.cli.train import main
+from ssd_jax.training import fit, loop
+
+fit.stored_model = loop.stored_model = None
+main()
+"""
 WORKING_MEMORY = """
 from helpers import AUTOREGRESSIVE, tiny_config
 from ssd_jax.training.dry_run import report
@@ -53,6 +60,14 @@ def test_sharded_layers_train_as_whole_ones_and_a_damaged_shard_is_passed_over(t
     resumed = on_devices(2, FIT, json.dumps(config), run)
     assert "don't match their checksum" in resumed.stderr
     np.testing.assert_allclose(column(run, "loss"), column(tmp_path / "whole", "loss"), atol=1e-4)
+
+
+def test_the_command_never_gathers_a_sharded_model(tmp_path):
+    config = run_config(train={"steps": 2, "shard_weights": True})
+    del config["train"]["eval_samples"]
+    (file := tmp_path / "config.py").write_text(f"def get_config(): return {config!r}")
+    on_devices(2, WITHOUT_GATHERING, f"--config={file}", f"--workdir={tmp_path / 'run'}")
+    assert column(tmp_path / "run", "step")[-1] == 2
 
 
 @pytest.mark.parametrize("change", ["bit", "signs", "swap", "transpose", "rename"])

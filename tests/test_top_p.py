@@ -5,7 +5,7 @@ from scipy import special, stats
 
 from ssd_jax.config.sections import SampleConfig
 from ssd_jax.guidance.projection import GumbelProjection
-from ssd_jax.nn.top_p import nucleus, sample_top_p
+from ssd_jax.nn.top_p import nucleus, sample_top_p, top_k
 
 KEYS = jax.random.split(jax.random.key(0), 20_000)
 draw_many = jax.jit(jax.vmap(sample_top_p, (None, None, 0)))
@@ -71,3 +71,12 @@ def test_draws_by_the_gumbel_max_trick_follow_the_definition(top_p):
     np.testing.assert_array_equal(counts > 0, inside)
     expected = probs[inside].astype(np.float64)
     assert stats.chisquare(counts[inside], len(KEYS) * expected / expected.sum()).pvalue > 1e-3
+
+
+@pytest.mark.parametrize("size, positive", [(20, 20), (129, 3), (5000, 5000), (5000, 1)])
+def test_top_k_agrees_with_a_sort_and_repeats_no_token(size, positive):
+    weights = np.zeros(size, np.float32)
+    weights[-positive:] = np.random.default_rng(size).random(positive)
+    tokens, largest = map(np.asarray, top_k(jax.numpy.asarray(weights), 16))
+    assert largest.tolist() == weights[tokens].tolist() == sorted(weights)[::-1][:16]
+    assert len(set(tokens)) == 16

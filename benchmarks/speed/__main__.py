@@ -34,8 +34,8 @@ def _baselines(
 
 
 def sampling(setting: Setting, on_gpu: bool) -> list[Contender]:
-    def ours(name: str, kind: str, guided: bool = False) -> Contender:
-        options, against = {"kind": kind, "guided": guided}, _GUIDED if guided else _PLAIN
+    def ours(name: str, kind: str, guide: str = "") -> Contender:
+        options, against = {"kind": kind, "guide": guide}, _GUIDED if guide else _PLAIN
         return Contender(f"ours, {name}", "ours", "sampling", options, setting, against)
 
     return [
@@ -46,8 +46,9 @@ def sampling(setting: Setting, on_gpu: bool) -> list[Contender]:
         ours("separate draws", "separate"),
         ours("separate draws, shortlist", "shortlist"),
         *_baselines(_GUIDED, "sampling", setting, on_gpu, guided=True),
-        ours("guided", "separate", guided=True),
-        ours("guided, shortlist", "shortlist", guided=True),
+        ours("guided", "separate", "default"),
+        ours("guided, shortlist", "shortlist", "default"),
+        ours("guided, exact", "separate", "exact"),
     ]
 
 

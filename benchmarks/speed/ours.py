@@ -31,7 +31,8 @@ from ssd_jax.families.simplex.sampler import SimplexSampler
 from ssd_jax.guidance.encoders.reader import LabelGoal, TokenReader, Wrapping, score_block
 from ssd_jax.guidance.gradient import BoundGuide, LogitGuidance, first_states
 from ssd_jax.guidance.guide import spec_of
-from ssd_jax.guidance.rules import Rule
+from ssd_jax.guidance.rules import DefaultRule, Rule
+from ssd_jax.nn.few_positions import for_input_gradients
 from ssd_jax.nn.padding import bucket, close_bucket
 from ssd_jax.nn.precision import with_matrices_as
 from ssd_jax.nn.text_models import SequenceClassifier
@@ -90,8 +91,9 @@ def _sampler(setting: Setting, kind: str) -> tuple[Sampler, Context]:
     return jax.device_put(sampler), Context(tokens, jnp.full(setting.batch, CONTEXT))
 
 
-def _guidance(setting: Setting, decoder: Diffusion) -> tuple[Guidance, Any]:
-    """A classifier that reads the block alone at every step, and its state."""
+def _guidance(setting: Setting, decoder: Diffusion, guide: str) -> tuple[Guidance, Any]:
+    """A classifier that reads the block alone and gives a gradient at every step, and its state."""
+    rule = Rule() if guide == "exact" else DefaultRule(gradients=decoder.steps, unguided_share=0.0)
     shape = setting.classifier
     config = config_of(setting, shape, roberta=True).model
     template = nnx.eval_shape(
@@ -100,17 +102,19 @@ def _guidance(setting: Setting, decoder: Diffusion) -> tuple[Guidance, Any]:
     network = _random_network(template, setting.dtype)
     goal = LabelGoal(jnp.int32(1), jnp.bool(False), independent=False)
     table = network.word_table[...]
-    reader = TokenReader(network, table, Wrapping(table[:0], table[0], table[:0]), 0, goal)
-    spec = spec_of(ssd_jax.Guide(score_block, params=reader, rule=Rule()))
-    guide = BoundGuide.for_logits(spec, None, decoder).replace(trims_context=False)
+    wrapping, network = Wrapping(table[:0], table[0], table[:0]), for_input_gradients(network)
+    reader = TokenReader(network, table, wrapping, 0, goal, rule.pools_positions)
+    spec = spec_of(ssd_jax.Guide(score_block, params=reader, rule=rule))
+    bound = BoundGuide.for_logits(spec, None, decoder).replace(trims_context=False)
     states = first_states([spec], setting.batch, (BLOCK, shape.vocab))
-    return jax.device_put((LogitGuidance((guide,)), states))
+    return jax.device_put((LogitGuidance((bound,)), states))
 
 
-def sampling(setting: Setting, kind: str, guided: bool = False) -> Job:
+def sampling(setting: Setting, kind: str, guide: str = "") -> Job:
+    """A `guide` is "default", with the default rule, or "exact", with a rule that doesn't pool."""
     sampler, context = _sampler(setting, kind)
     decoder = Diffusion(sampler)
-    guidance, states = zip(_guidance(setting, decoder), strict=True) if guided else ((), ())
+    guidance, states = zip(_guidance(setting, decoder, guide), strict=True) if guide else ((), ())
     # A joint block's first step is taken as the last block is encoded, so that pass is timed too.
     tokens = BLOCK + sampler.prefill_predicts
     limits = Limits(np.uint32(1), tokens, np.array([-1]), np.array([0, sampler.steps]))
@@ -126,10 +130,10 @@ def sampling(setting: Setting, kind: str, guided: bool = False) -> Job:
         if rows.calls.min() < sampler.steps or rows.tokens.min() < 0:
             raise RuntimeError("A step was skipped, or its logits were not finite.")
 
-    return Job(run, sampler.steps, _work(setting, kind, guided, sampler))
+    return Job(run, sampler.steps, _work(setting, kind, guide, sampler))
 
 
-def _work(setting: Setting, kind: str, guided: bool, sampler: Any) -> Work:
+def _work(setting: Setting, kind: str, guide: str, sampler: Any) -> Work:
     shape, classifier, share = setting.model, setting.classifier, 1 / sampler.steps
     listed = getattr(sampler, "shortlist", shape.vocab) / shape.vocab
     reused = shape.body + listed * shape.table, BLOCK
@@ -140,7 +144,9 @@ def _work(setting: Setting, kind: str, guided: bool, sampler: Any) -> Work:
         "separate": [reused],
         "shortlist": [reused, (share * (shape.body + shape.table), BLOCK)],
     }[kind]
-    passes += 2 * guided * [(classifier.body + classifier.table, BLOCK)]
+    guided = bool(guide)
+    passes += 2 * guided * [(classifier.body + (guide == "exact") * classifier.table, BLOCK)]
+    passes += (guide == "default") * [(classifier.table, 1)]
     skipped = shape.unread * CONTEXT * {"published": 1, "fast": share}.get(kind, 0)
     return Work.of(setting, *passes, skipped=skipped + 2 * guided * classifier.unread * (BLOCK - 1))
 

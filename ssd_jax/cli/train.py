@@ -60,8 +60,12 @@ def main(argv: Sequence[str] | None = None) -> None:
         _dry_run(values, args.accelerator)
         return
 
-    model = ssd_jax.fit(values, workdir := args.workdir or Path("runs", Path(args.config).stem))
-    if count and isinstance(model, ssd_jax.LanguageModel):
+    workdir = args.workdir or Path("runs", Path(args.config).stem)
+    if not count:  # so the model isn't needed, and sharded weights are never gathered
+        from ssd_jax.training.fit import train
+
+        train(values, workdir)
+    elif isinstance(model := ssd_jax.fit(values, workdir), ssd_jax.LanguageModel):
         if model.config.data.prompt_column:  # its held-out prompts were answered at the last step
             from ssd_jax.training.metrics import last_samples
 

@@ -60,13 +60,18 @@ class WholeTextScore:
 
     def gradient(self, text: str) -> Float[np.ndarray, "block vocab"]:
         """The gradient at each token's one-hot vector. End tokens fill out the block."""
-        return np.sum([_gradient(*self._arguments(spec, text)) for spec in self._specs], axis=0)
+        total: Any = 0.0
+        for spec in self._specs:
+            own = np.asarray(_gradient(*self._arguments(spec, text)))
+            # In an encoder, one position's gradient is mostly noise, so each also gets their sum.
+            total += own + own.sum(axis=0) if spec.text_score and spec.reads_context else own
+        return total
 
     def _arguments(self, spec: GuideSpec, text: str) -> tuple:
         tokenizer = self._tokenizer
         tokens = tokenizer.encode(text)[: _LONGEST_ENCODED if spec.text_score else None]
         tokens += [tokenizer.end_id] * (max(bucket(len(tokens)), _SHORTEST_BLOCK) - len(tokens))
-        params = spec.params_for(tokenizer, len(tokens), True) if spec.params_for else spec.params
+        params = spec.params_for(tokenizer, len(tokens), False) if spec.params_for else spec.params
         target = None if spec.targets is None else spec.targets[self._index]
         start = np.int32(tokenizer.start_id)
         return tokenizer.vocab_size, np.array(tokens), spec.score, start, params, target

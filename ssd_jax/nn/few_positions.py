@@ -8,47 +8,111 @@ import weakref
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float
 
+from ssd_jax.nn.layers import times_rows
 from ssd_jax.nn.transformer import Layer
 from ssd_jax.utils import backend
 
-_FEW_POSITIONS = 32  # over all of a device's rows
+_FEW_POSITIONS = 56  # over all of a device's rows
+_TILE = 16  # positions, in whole multiples of which a product is a fifth quicker
 _MOST_WEIGHTS = 2**28  # of a network that is worth keeping twice
 
 _copies: dict[tuple, Any] = {}  # by the ids of a network's weights, for as long as those live
 
 
-def for_few_positions(network: Any, positions: int) -> Any:
+def for_few_positions(network: Any, positions: int, within: type[nnx.Module] = Layer) -> Any:
     """Returns the copy, or the network itself where a copy would be no faster.
 
-    Making a copy takes longer than writing a sample, so later requests reuse it.
+    Only the linear maps `within` modules of that kind change. Making a copy takes longer than
+    writing a sample, so later requests reuse it.
     """
-    if positions > _FEW_POSITIONS or backend.platform() != "cpu":
+    if positions > _FEW_POSITIONS or not _is_worth_copying(network):
         return network
     weights, structure = jax.tree.flatten(network)
-    is_traced = any(isinstance(x, jax.core.Tracer) for x in weights)
-    is_small = sum(x.size for x in weights) <= _MOST_WEIGHTS
-    if is_traced or not (is_small and all(x.dtype == "float32" for x in weights)):
-        return network
     if (key := (structure, *map(id, weights))) in _copies:
         return _copies[key]
     copy = nnx.clone(network)
-    layers = [module for _, module in nnx.iter_modules(copy) if isinstance(module, Layer)]
-    for _, module in [each for layer in layers for each in nnx.iter_modules(layer)]:
-        for name, child in list(nnx.iter_children(module)):
-            if isinstance(child, nnx.Linear):
-                setattr(module, str(name), _TransposedLinear(child))
-                weakref.finalize(child.kernel.get_value(), _copies.pop, key, None)
-    return _copies.setdefault(key, copy) if layers else network
+    for parent, name, linear in (linears := _linears(copy, within)):
+        setattr(parent, name, _TransposedLinear(linear))
+        weakref.finalize(linear.kernel.get_value(), _copies.pop, key, None)
+    return _copies.setdefault(key, copy) if linears else network
+
+
+def for_input_gradients(network: Any) -> Any:
+    """A copy of a frozen network whose backward pass is quick too. Its caller keeps it."""
+    if not _is_worth_copying(network):
+        return network
+    copy = nnx.clone(network)
+    for parent, name, linear in _linears(copy, Layer):
+        setattr(parent, name, _TwoWayLinear(linear))
+    return copy
+
+
+def _is_worth_copying(network: Any) -> bool:
+    weights = jax.tree.leaves(network)
+    return (
+        backend.platform() == "cpu"
+        and not any(isinstance(x, jax.core.Tracer) or x.dtype != "float32" for x in weights)
+        and sum(x.size for x in weights) <= _MOST_WEIGHTS
+    )
+
+
+def _linears(network: Any, within: type[nnx.Module]) -> list[tuple[nnx.Module, str, nnx.Linear]]:
+    """Each linear map, after its parent and its name there."""
+    owners = [module for _, module in nnx.iter_modules(network) if isinstance(module, within)]
+    return [
+        (parent, str(name), child)
+        for owner in owners
+        for _, parent in nnx.iter_modules(owner)
+        for name, child in nnx.iter_children(parent)
+        if isinstance(child, nnx.Linear)
+    ]
 
 
 class _TransposedLinear(nnx.Module):
     def __init__(self, linear: nnx.Linear) -> None:
         self.rows, self.bias = nnx.Param(linear.kernel.get_value().T), linear.bias
 
-    def __call__(self, x: Float[Array, "length inputs"]) -> Float[Array, "length outputs"]:
-        keep = jax.lax.optimization_barrier  # or XLA would swap the operands back
-        y = keep(self.rows[...] @ keep(x.T)).T
-        return y if self.bias is None else y + self.bias[...][None]
+    def __call__(self, x: Float[Array, "*lead inputs"]) -> Float[Array, "*lead outputs"]:
+        y = self.product(x.reshape(-1, x.shape[-1]))
+        y = y if self.bias is None else y + self.bias[...][None]
+        return y.reshape(*x.shape[:-1], -1)
+
+    def product(self, x: Float[Array, "length inputs"]) -> Float[Array, "length outputs"]:
+        return _product(x, self.rows[...])
+
+
+class _TwoWayLinear(_TransposedLinear):
+    """The backward pass multiplies by the transpose, for which the kernel is the quick layout."""
+
+    def __init__(self, linear: nnx.Linear) -> None:
+        super().__init__(linear)
+        self.kernel = linear.kernel
+
+    def product(self, x: Float[Array, "length inputs"]) -> Float[Array, "length outputs"]:
+        return _frozen_product(x, self.rows[...], self.kernel[...])
+
+
+def _product(x: Float[Array, "length n"], rows: Float[Array, "m n"]) -> Float[Array, "length m"]:
+    room = -len(x) % _TILE
+    filled = jnp.pad(x, ((0, room), (0, 0))) if 0 < 8 * room <= len(x) else x
+    return times_rows(filled, rows, "float32")[: len(x)]
+
+
+# Several texts at once have too many positions to gain, but the stored layout still suits them.
+_product_of_texts = jax.custom_batching.custom_vmap(_product)
+_product_of_texts.def_vmap(lambda _, __, x, rows: (x @ rows.T, True))
+
+
+@jax.custom_vjp
+def _frozen_product(x: Array, rows: Array, kernel: Array) -> Float[Array, "length outputs"]:
+    return _product_of_texts(x, rows)
+
+
+_frozen_product.defvjp(
+    lambda x, rows, kernel: (_product_of_texts(x, rows), kernel),
+    lambda kernel, gradient: (_product_of_texts(gradient, kernel), None, None),
+)

@@ -6,7 +6,7 @@ from jaxtyping import Array, Float, Int
 
 from ssd_jax.config.sections import ModelConfig
 from ssd_jax.nn.cross_entropy import cross_entropy
-from ssd_jax.nn.layers import ACTIVATIONS, layer_norm, linear, project
+from ssd_jax.nn.layers import ACTIVATIONS, layer_norm, linear, project, times_rows
 
 
 class OutputHead(nnx.Module):
@@ -22,12 +22,13 @@ class OutputHead(nnx.Module):
 
     def among(
         self,
-        transformed: Float[Array, "length width"],
-        tokens: Int[Array, " n"],
+        hidden: Float[Array, "few width"],
         rows: Float[Array, "n width"],
-    ) -> Float[Array, "length n"]:
-        """The logits of some `tokens`, given their rows of the table and `transform`'s result."""
-        return project(transformed, rows.T, self.config.dtype) + self.offsets[tokens][None]
+        tokens: Int[Array, " n"] | slice = slice(None),
+    ) -> Float[Array, "few n"]:
+        """The logits of some `tokens`, given their `rows` of the table, for a few positions."""
+        product = times_rows(self.transform(hidden), rows, self.config.dtype)
+        return product + self.offsets[tokens][None]
 
     def losses(
         self,

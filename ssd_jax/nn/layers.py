@@ -42,6 +42,14 @@ def project(x: Float[Array, "*lead n"], matrix: Float[Array, " n *m"], dtype: st
     return jnp.matmul(x.astype(dtype), matrix.astype(dtype), preferred_element_type=jnp.float32)
 
 
+def times_rows(
+    x: Float[Array, "few n"], rows: Float[Array, "m n"], dtype: str
+) -> Float[Array, "few m"]:
+    """Returns `x @ rows.T`, with `rows` as the left operand, which a CPU needn't repack."""
+    keep = jax.lax.optimization_barrier  # or XLA would swap the operands back
+    return keep(project(rows, keep(x.T), dtype)).T
+
+
 def split_key(key: PRNGKeyArray | None, count: int) -> list[PRNGKeyArray | None]:
     return [None] * count if key is None else list(jax.random.split(key, count))
 

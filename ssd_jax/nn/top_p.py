@@ -1,4 +1,4 @@
-"""Exact top-p with no sort.
+"""Exact top-p and top-k, with no sort of the vocabulary.
 
 A token is in the nucleus when the tokens more probable than it hold less than p in total.
 The best token always is.
@@ -10,6 +10,8 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+
+_CHUNK = 128
 
 
 class _Draw(NamedTuple):
@@ -103,3 +105,15 @@ def nucleus(probs: Float[Array, " vocab"], top_p: Float[Array, ""]) -> Bool[Arra
     best = jax.lax.bitcast_convert_type(probs.max(), jnp.int32)
     _, least = jax.lax.fori_loop(0, 31, halve, (jnp.zeros_like(best), best))
     return probs >= as_float(least)
+
+
+def top_k(weights: Float[Array, " vocab"], k: int) -> tuple[Int[Array, " k"], Float[Array, " k"]]:
+    """The tokens with the largest weights, none of which is negative, and those weights.
+
+    They lie in the k chunks with the largest maxima, so only those chunks are ranked.
+    """
+    maxima = jnp.pad(weights, (0, -len(weights) % _CHUNK)).reshape(-1, _CHUNK).max(axis=1)
+    _, best = jax.lax.top_k(maxima, min(k, len(maxima)))
+    tokens = (best[:, None] * _CHUNK + jnp.arange(_CHUNK)[None]).ravel()
+    largest, places = jax.lax.top_k(weights.at[tokens].get(mode="fill", fill_value=-1), k)
+    return tokens[places], largest

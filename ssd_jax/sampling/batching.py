@@ -77,6 +77,13 @@ class _Arguments(struct.PyTreeNode):
 
     leaves: list[Any]
     structure: Any = struct.field(pytree_node=False)
+    # JAX finds two structures equal if their dataclasses differ only in type. Their hashes differ.
+    types: int = struct.field(pytree_node=False)
+
+    @classmethod
+    def of(cls, writer: Writer) -> "_Arguments":
+        leaves, structure = jax.tree.flatten((writer.decoder, writer.guidance))
+        return cls(leaves, structure, hash(structure))
 
     def unflattened(self) -> tuple[Decoder, tuple[Guidance, ...]]:
         return jax.tree.unflatten(self.structure, self.leaves)
@@ -139,7 +146,7 @@ class Batch:
 
     def __init__(self, writer: Writer, rows: Sequence[_Row | Continuation]) -> None:
         self._writer, self._capacity = writer, 0
-        self._arguments = _Arguments(*jax.tree.flatten((writer.decoder, writer.guidance)))
+        self._arguments = _Arguments.of(writer)
         self._rows = [x if isinstance(x, _Row) else _Row.begin(writer.codec, x) for x in rows]
         self._state, self._guidance_states = None, self._first_guidance_states()
 

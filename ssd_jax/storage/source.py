@@ -40,6 +40,7 @@ class Source:
         in_a_folder = len(path.parts) > 1 and path.parent.is_dir()
         hub_id = re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", os.fspath(name))
         self.is_on_hub = bool(hub_id) and not (path.exists() or in_a_folder)
+        self._fetched: dict[str, Path | None] = {}  # since each lookup is a request to the Hub
 
     def __str__(self) -> str:
         return f"{self.name}/{self._prefix}".removesuffix("/")
@@ -51,6 +52,11 @@ class Source:
             return path if (path := Path(self.name, file)).exists() else None
         if not self.is_on_hub:
             raise InputError(f"There is no folder {self}. Give a model's folder, or a Hub id.")
+        if file not in self._fetched:
+            self._fetched[file] = self._fetch(file)
+        return self._fetched[file]
+
+    def _fetch(self, file: str) -> Path | None:
         import huggingface_hub
 
         with explained(f"Can't download {self} from the Hub", self._remedy):

@@ -46,10 +46,13 @@ class _Saved(NamedTuple):
 def train(
     values: Mapping[str, Any],
     workdir: str | os.PathLike[str],
-    callbacks: Sequence[Callback],
-    wrap: Callable[[StoredModel], Any],
-) -> Any:
-    """Does the work of `ssd_jax.fit`. `wrap` makes the object that users get from the weights."""
+    callbacks: Sequence[Callback] = (),
+    wrap: Callable[[StoredModel], Any] = lambda stored: stored,
+) -> Callable[[], Any]:
+    """Does the work of `ssd_jax.fit`. `wrap` makes the object that users get from the weights.
+
+    It returns a function that gives the trained model, since that gathers any sharded weights.
+    """
     run = RunDirectory(workdir)
     run.require_extensions(values)
     config = check_training_config(values)
@@ -86,7 +89,7 @@ def train(
         _record(run, config, data, step)
         if step < config.train.steps:
             state = Trainer(config, run, data, programs).train(state, step, callbacks, wrap)
-    return wrap(stored_model(config, data.tokenizer, run, state))
+    return lambda: wrap(stored_model(config, data.tokenizer, run, state))
 
 
 def _with_own_defaults(config: Config, values: Mapping[str, Any], recorded: Config) -> Config:

@@ -53,14 +53,14 @@ class DiffusionDrafts(struct.PyTreeNode):
         block = notes.blocks[index]
         places = network.drafter.places_of_draft(block, notes.hidden[accepted], lag, len(keys))
         among = self._shortlist(logits, block)
-        logits_of = network.logits_among(among)
+        rows = network.output_rows[among]
         # With the noise that the head will use, like distributions give the same token.
         noise = jax.vmap(projection.noise, (0, None))(keys, network.vocab_size)[:, among]
 
         def add_token(before: Array, place: tuple[Places, Array]) -> tuple[Array, Array]:
             own, own_noise = place
             hidden, _ = network.drafter(own, network.word_table[before])
-            choice = projection.pick(logits_of(hidden), own_noise)
+            choice = projection.pick(network.head.among(hidden[None], rows, among)[0], own_noise)
             token = jnp.arange(network.vocab_size)[among][choice]
             return jnp.append(before[1:], token), token
 

@@ -100,8 +100,7 @@ class FastSampler(SimplexSampler):
         The other tokens keep their old logits, moved as far as the shortlist's have on average.
         """
         head, (old, tokens, rows) = self.network.head, shortlist
-        hidden = head.transform(hidden)
-        listed = head.among(hidden, tokens, rows)
-        own = head.among(hidden, drawn, self.network.output_rows[drawn])
+        listed = head.among(hidden, rows, tokens)
+        own = head.among(hidden, self.network.output_rows[drawn], drawn)
         moved = old + (listed - old[:, tokens]).mean(axis=1, keepdims=True)
         return moved.at[:, jnp.append(tokens, drawn)].set(jnp.hstack([listed, own]))

@@ -15,10 +15,11 @@ from jaxtyping import Array, Bool, Float, Int, Key
 from ssd_jax.config.sections import SampleConfig
 from ssd_jax.families.base import BaseSampler
 from ssd_jax.families.simplex import sparse
-from ssd_jax.families.simplex.drafter import TOKENS_SEEN, Places, tokens_before
+from ssd_jax.families.simplex.drafter import TOKENS_SEEN, Drafter, Places, tokens_before
 from ssd_jax.families.simplex.network import Denoiser
 from ssd_jax.guidance.projection import Projection, TokenPrediction, forcing
 from ssd_jax.nn.attention import Cache
+from ssd_jax.nn.few_positions import for_few_positions
 from ssd_jax.protocols import NOT_FINITE, Context, Step
 
 
@@ -38,6 +39,7 @@ class BlockJoint(NamedTuple):
     """One step's `Joint`, which the drafter computes from the denoiser's hidden states."""
 
     network: Denoiser
+    drafter: Drafter
     places: Places
     recent: Int[Array, "batch seen"]  # the context's last tokens
     separate: Float[Array, "batch block vocab"]  # the denoiser's own logits
@@ -53,8 +55,8 @@ class BlockJoint(NamedTuple):
         text = jnp.hstack([self.recent, tokens])
         before = jax.vmap(tokens_before)(text, TOKENS_SEEN + positions[:, None])[:, 0]
         place = jax.tree.map(lambda x: x[jnp.arange(len(tokens)), positions], self.places)
-        hidden, log_error = self.network.drafter(place, self.network.word_table[before])
-        return self.network.logits_of_few(hidden), jnp.exp(log_error)
+        hidden, log_error = self.drafter(place, self.network.word_table[before])
+        return self.network.head.among(hidden, self.network.output_rows), jnp.exp(log_error)
 
     def errors(self, tokens: Int[Array, "batch block"]) -> Float[Array, "batch block"]:
         places, text = TOKENS_SEEN + jnp.arange(tokens.shape[1]), jnp.hstack([self.recent, tokens])
@@ -66,6 +68,7 @@ class BlockJoint(NamedTuple):
 
 class JointSampler(BaseSampler):
     network: Denoiser
+    drafter: Drafter  # the network's, laid out for one position of each row at a time
     mean_row: Float[Array, " width"]
     projection: Projection
     tolerance: Float[Array, ""]  # of one step
@@ -77,12 +80,16 @@ class JointSampler(BaseSampler):
     @classmethod
     def create(cls, network: Denoiser, settings: SampleConfig) -> Self:
         size = settings.block_size or network.diffusion.block_size
-        # Each step settles a token or more, and one more step may go to reading a template.
-        steps, bound = (
-            min(settings.steps, size + 1),
-            jnp.float32(settings.tolerance / settings.steps**0.5),
+        return cls(
+            network=network,
+            drafter=for_few_positions(network.drafter, 1, within=Drafter),
+            mean_row=network.mean_row(),
+            projection=Projection.create(settings),
+            tolerance=jnp.float32(settings.tolerance / settings.steps**0.5),
+            # Each step settles a token or more, and one more step may go to reading a template.
+            steps=min(settings.steps, size + 1),
+            block_size=size,
         )
-        return cls(network, network.mean_row(), Projection.create(settings), bound, steps, size)
 
     def prefill(self, context: Context, earlier: JointCache | None = None) -> JointCache:
         tokens, cached = context.tokens, jnp.zeros_like(context.lengths)
@@ -90,7 +97,7 @@ class JointSampler(BaseSampler):
             cached = context.lengths - self.block_size
             columns = cached[:, None] + jnp.arange(self.block_size)[None, :]
             tokens = jnp.take_along_axis(tokens, columns, axis=1, mode="clip")
-        noise = jnp.tile(self.network.pure_noise(), (1, self.block_size, 1))
+        noise = jnp.tile(self.network.pure_noise(self.mean_row), (1, self.block_size, 1))
         read = jax.vmap(self.network.read_with_blocks, (0, 0, 0, 0, None))
         starts = (context.lengths - cached)[:, None]
         _, blocks, cache = read(earlier and earlier.context, tokens, cached, starts, noise)
@@ -107,12 +114,12 @@ class JointSampler(BaseSampler):
             # At time 1 the network embeds the mean of the noise, so none has to be drawn.
             x_0 = sparse.clean(state.tokens, network.diffusion.simplex_scale, network.vocab_size)
             embedded = network.embed(x_0, time, self.mean_row)[:, None]
-            return jax.vmap(network)(tokens, cache.context, lengths[:, None], embedded)[:, 0]
+            return jax.vmap(network)(tokens, cache.context, lengths[:, None], embedded)[0][:, 0]
 
         hidden = jax.lax.cond(step.number == 0, lambda: cache.first_step, denoise)
         places = jax.vmap(network.drafter.places_of_block)(hidden, state.settled)
         recent = jax.vmap(tokens_before)(tokens, lengths[:, None])[:, 0]
-        joint = BlockJoint(network, places, recent, network.logits(hidden))
+        joint = BlockJoint(network, self.drafter, places, recent, network.logits(hidden))
         logits = forcing(joint.separate, state.tokens, state.settled)
         time, keys = 1 - step.number / self.steps, step.split_keys(self.block_size)
         return TokenPrediction(logits, time, self.projection, keys, joint=joint)
@@ -122,14 +129,25 @@ class JointSampler(BaseSampler):
             return self._draw_what_settles(state, prediction, step)
         tokens = jnp.where(state.tokens == NOT_FINITE, NOT_FINITE, prediction.choose().tokens)
         given = jnp.zeros_like(state.settled) if prediction.given is None else prediction.given
-        is_open, steps_left = ~state.settled & ~given, self.steps - step.number
+        is_open = ~state.settled & ~given
         errors = prediction.joint.errors(tokens)  # type: ignore[union-attr]
-        is_confident = jnp.cumsum(errors * is_open, axis=1) <= self.tolerance
-        fewest = -(-is_open.sum(axis=1, keepdims=True) // steps_left)
-        settles = is_confident | (jnp.cumsum(is_open, axis=1) <= fewest)
+        so_far = jnp.cumsum(errors * is_open, axis=1), jnp.cumsum(is_open, axis=1)
+        settles = self._settles(*so_far, is_open.sum(axis=1, keepdims=True), step)
         # A draw that was made before the network saw a template's words is only a stand-in.
-        is_blind = (given & ~state.settled).any(axis=1, keepdims=True) & (steps_left > 1)
+        is_blind = (given & ~state.settled).any(axis=1, keepdims=True)
+        is_blind &= step.number < self.steps - 1
         return JointState(tokens, ~is_open | (settles & ~is_blind) | (tokens == NOT_FINITE))
+
+    def _settles(
+        self,
+        error: Float[Array, "*any"],
+        rank: Int[Array, "*any"],
+        open_count: Int[Array, "*#any"],
+        step: Step,
+    ) -> Bool[Array, "*any"]:
+        """Whether the open token of that `rank`, from 1, settles at that summed `error`."""
+        fewest = -(-open_count // (self.steps - step.number))
+        return (error <= self.tolerance) | (rank <= fewest)
 
     def _draw_what_settles(
         self, state: JointState, prediction: TokenPrediction, step: Step
@@ -138,12 +156,11 @@ class JointSampler(BaseSampler):
 
         With no template, the settled positions are always the block's first ones.
         """
-        size, rows, first = (
-            self.block_size,
-            jnp.arange(len(state.tokens)),
-            state.settled.sum(axis=1),
-        )
-        fewest = -(-(size - first) // (self.steps - step.number))
+        size, rows = self.block_size, jnp.arange(len(state.tokens))
+        first = state.settled.sum(axis=1)
+
+        def next_settles(error: Array, count: Array) -> Bool[Array, " batch"]:
+            return self._settles(error, count + 1 - first, size - first, step) & (count < size)
 
         def add(before: tuple[Array, Array, Array, Array]) -> tuple[Array, Array, Array, Array]:
             tokens, count, total, goes_on = before
@@ -152,12 +169,11 @@ class JointSampler(BaseSampler):
             drawn = jax.vmap(self.projection)(logits, prediction.keys[rows, position]).tokens
             drawn = jnp.where(jnp.isfinite(logits.sum(axis=1)), drawn, NOT_FINITE)
             total += error
-            goes_on &= (total <= self.tolerance) | (count < first + fewest)
+            goes_on &= next_settles(total, count)
             tokens = tokens.at[rows, jnp.where(goes_on, position, size)].set(drawn, mode="drop")
             count += goes_on
             # Errors only add up, so a row that is past its tolerance needs no look at the next one.
-            may_settle = (total <= self.tolerance) | (count < first + fewest)
-            return tokens, count, total, goes_on & may_settle & (count < size)
+            return tokens, count, total, goes_on & next_settles(total, count)
 
         start = state.tokens, first, jnp.zeros(len(rows)), (first < size) & step.is_writing
         tokens, count, *_ = jax.lax.while_loop(lambda x: x[3].any(), add, start)

@@ -1,7 +1,5 @@
 """SSD-LM's denoiser: a clean context and noisy blocks in, logits of the blocks' tokens out."""
 
-from collections.abc import Callable
-
 import jax
 import jax.numpy as jnp
 from flax import nnx
@@ -141,9 +139,10 @@ class Denoiser(nnx.Module):
         """The mean row of the simplex table, which embeds the uniform distribution."""
         return self._simplex_rows.mean(axis=0, dtype=jnp.float32)
 
-    def pure_noise(self) -> Float[Array, " width"]:
+    def pure_noise(self, mean_row: Float[Array, " width"] | None = None) -> Float[Array, " width"]:
         """The mean embedding of x_T, from which every draft starts."""
-        return self._with_adapter(self.mean_row()) + self.time_slope[...] + self.time_bias[...]
+        mean_row = self.mean_row() if mean_row is None else mean_row
+        return self._with_adapter(mean_row) + self.time_slope[...] + self.time_bias[...]
 
     def __call__(
         self,
@@ -153,24 +152,12 @@ class Denoiser(nnx.Module):
         embedded: Float[Array, "blocks block width"],
         dropout_key: PRNGKeyArray | None = None,
         packed: Int[Array, " window"] | None = None,
-    ) -> Float[Array, "blocks block width"]:
-        """Returns each block's hidden states, given the tokens `context[:start]` before it.
+    ) -> tuple[Float[Array, "blocks block width"], Cache]:
+        """Each block's hidden states, given the tokens `context[:start]`, and the context's cache.
 
         With a bidirectional context, there must be only one block. `packed` has the positions of
         a row of pairs, in which a block sees only its own pair.
         """
-        return self.read_blocks(context, cache, starts, embedded, dropout_key, packed)[0]
-
-    def read_blocks(
-        self,
-        context: Int[Array, " capacity"],
-        cache: Cache | None,
-        starts: Int[Array, " blocks"],
-        embedded: Float[Array, "blocks block width"],
-        dropout_key: PRNGKeyArray | None = None,
-        packed: Int[Array, " window"] | None = None,
-    ) -> tuple[Float[Array, "blocks block width"], Cache]:
-        """As calling the network, but it also returns the context's keys and values."""
         predicted = embedded.shape[1]
         starts, embedded = self._shifted(context, starts, embedded)
         block_size, capacity = embedded.shape[1], len(context)
@@ -211,7 +198,7 @@ class Denoiser(nnx.Module):
         x = self._with_adapter(x)
         x += time[..., None] * self.time_slope[None, None] + self.time_bias[None, None]
         if self.diffusion.joint_projection:  # x_T says nothing, so its mean stands for it
-            return jnp.where(time[..., None] >= 1, self.pure_noise()[None, None], x)
+            return jnp.where(time[..., None] >= 1, self.pure_noise(mean_row)[None, None], x)
         return x
 
     def feedback(self, logits: Float[Array, "*lead vocab"]) -> Feedback:
@@ -230,22 +217,6 @@ class Denoiser(nnx.Module):
     def logits(self, hidden: Float[Array, "*lead width"]) -> Float[Array, "*lead vocab"]:
         flat = self.head(hidden.reshape(-1, self.model.width), self.output_rows)
         return flat.reshape(*hidden.shape[:-1], -1)
-
-    def logits_of_few(self, hidden: Float[Array, "rows width"]) -> Float[Array, "rows vocab"]:
-        """As `logits`, with the table on the left, where a CPU needn't repack it."""
-        keep, transformed = jax.lax.optimization_barrier, self.head.transform(hidden)
-        product = project(self.output_rows, keep(transformed.T), self.model.dtype)
-        return keep(product).T + self.head.offsets[None]
-
-    def logits_among(self, tokens: Int[Array, " n"] | slice) -> Callable[[Array], Array]:
-        """Returns a function from one hidden state to the logits of `tokens` alone."""
-        rows, bias = self.output_rows[tokens], self.head.offsets[tokens]
-
-        def logits(hidden: Float[Array, " width"]) -> Float[Array, " n"]:
-            # With the rows on the right, XLA would transpose them at every call of a loop.
-            return project(rows, self.head.transform(hidden[None])[0], self.model.dtype) + bias
-
-        return logits
 
     def losses(
         self, hidden: Float[Array, "*lead width"], targets: Int[Array, "*lead"]

@@ -153,7 +153,7 @@ class SimplexObjective:
         )
         if len(starts):
             frozen, frozen_cache, unfed = jax.lax.stop_gradient((network, cache, unfed))
-            first = frozen(context, frozen_cache, starts, unfed, None, packed)
+            first, _ = frozen(context, frozen_cache, starts, unfed, None, packed)
             pure = first[-1] if has_head else None
         if count:
             fed = network.embed_feedback(_feedback(frozen, first[:count]))
@@ -161,7 +161,7 @@ class SimplexObjective:
                 jnp.where(blocks.fed_back[:count, None, None], fed, 0)
             )
         starts, embedded = with_noise(blocks.starts, embedded, trains_noise)
-        hidden = network(context, cache, starts, embedded, block_key, packed)
+        hidden, _ = network(context, cache, starts, embedded, block_key, packed)
         return States(hidden[:size], clean, hidden[-1] if trains_noise else pure)
 
 

@@ -43,9 +43,7 @@ def read_block(
     if feedback is not None:
         embedded += network.embed_feedback(feedback)
     tokens, lengths = context
-    hidden, cache = jax.vmap(network.read_blocks)(
-        tokens, cache, lengths[:, None], embedded[:, None]
-    )
+    hidden, cache = jax.vmap(network)(tokens, cache, lengths[:, None], embedded[:, None])
     return hidden[:, 0], cache
 
 

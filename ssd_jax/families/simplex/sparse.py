@@ -14,12 +14,12 @@ from jaxtyping import Array, Float, Int, Key, PRNGKeyArray
 
 from ssd_jax.config.sections import DENSE_UP_TO
 from ssd_jax.families.simplex.schedule import Levels
+from ssd_jax.nn.top_p import top_k
 from ssd_jax.utils import backend
 from ssd_jax.utils.errors import InputError
 
 _LARGEST, _BULK_ROWS, _FED_BACK = 64, 16, 16
 SMALLEST_VOCABULARY = 256  # so that there is a bulk, and random tokens seldom collide
-_CHUNK = 128
 
 
 class SparseProbs(NamedTuple):
@@ -125,16 +125,11 @@ def clean(tokens: Int[Array, "*lead"], scale: float, vocab_size: int) -> SparseP
 
 def likeliest(logits: Float[Array, "*lead vocab"]) -> SparseProbs:
     """Returns the few largest probabilities of softmax(logits), and drops the rest."""
-    tokens, probs = jnp.vectorize(_likeliest, signature="(v)->(n),(n)")(logits)
+
+    def of_one(logits: Float[Array, " vocab"]) -> tuple[Array, Array]:
+        weights = jnp.exp(logits - logits.max())
+        tokens, largest = top_k(weights, _FED_BACK)
+        return tokens, largest / weights.sum()
+
+    tokens, probs = jnp.vectorize(of_one, signature="(v)->(n),(n)")(logits)
     return SparseProbs(tokens, probs, jnp.zeros(logits.shape[:-1]))
-
-
-def _likeliest(logits: Float[Array, " vocab"]) -> tuple[Int[Array, " n"], Float[Array, " n"]]:
-    """The top k tokens lie in the k chunks with the largest maxima, so only those are ranked."""
-    filled = jnp.pad(logits - logits.max(), (0, -len(logits) % _CHUNK), constant_values=-jnp.inf)
-    chunks = jnp.exp(filled).reshape(-1, _CHUNK)
-    _, best = jax.lax.top_k(chunks.max(axis=1), min(_FED_BACK, len(chunks)))
-    weights, places = jax.lax.top_k(chunks[best].ravel(), _FED_BACK)
-    tokens = best[places // _CHUNK] * _CHUNK + places % _CHUNK
-    # Padding can tie with a token of probability 0, so keep the ids in range.
-    return jnp.minimum(tokens, len(logits) - 1), weights / chunks.sum()

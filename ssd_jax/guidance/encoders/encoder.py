@@ -26,6 +26,7 @@ from ssd_jax.guidance.encoders.reader import (
 )
 from ssd_jax.guidance.guide import Guide, from_classifier
 from ssd_jax.guidance.text_score import TextScore
+from ssd_jax.nn.few_positions import for_input_gradients
 from ssd_jax.nn.padding import packed_rows
 from ssd_jax.nn.precision import in_full_precision, with_matrices_as
 from ssd_jax.nn.text_models import TextEncoder
@@ -165,9 +166,12 @@ class PretrainedEncoder:
         if block_size > room:
             raise InputError(f"block_size can be at most {room} with {self.name}.")
         table = self._table_for(tokenizer)
-        return TokenReader(
-            self.network, table, wrapping, jnp.int32(tokenizer.start_id), goal, pools
-        )
+        start = jnp.int32(tokenizer.start_id)
+        return TokenReader(self._network_of_guides, table, wrapping, start, goal, pools)
+
+    @functools.cached_property
+    def _network_of_guides(self) -> TextEncoder:
+        return for_input_gradients(self.network)
 
     def _table_for(self, tokenizer: Tokenizer) -> Float[Array, "vocab width"]:
         """Returns the encoder's embedding of each of `tokenizer`'s tokens, cached."""

@@ -7,9 +7,13 @@ import jax.numpy as jnp
 from flax import struct
 from jaxtyping import Array, Bool, Float, Int
 
+from ssd_jax.config.sections import DENSE_UP_TO
 from ssd_jax.guidance.guide import Draft
-from ssd_jax.nn.layers import project
+from ssd_jax.nn.layers import project, times_rows
 from ssd_jax.nn.text_models import TextEncoder
+from ssd_jax.nn.top_p import top_k
+
+_TOKENS_READ = 16  # at each position, of a large vocabulary
 
 
 class LabelGoal(struct.PyTreeNode):
@@ -58,32 +62,63 @@ class TokenReader(struct.PyTreeNode):
     goal: Goal
     pools_gradient: bool = struct.field(pytree_node=False, default=False)
 
-    def embed(self, probs: Float[Array, "block vocab"]) -> Float[Array, "block width"]:
-        return project(probs, self.table, self.network.config.dtype)
+    def embed(
+        self, probs: Float[Array, "block vocab"]
+    ) -> tuple[Float[Array, "block width"], Float[Array, "1 width"]]:
+        """The block's embeddings, and zeros to add at every position of the text.
+
+        One position's gradient is mostly noise. If the reader pools, each position of the block
+        gets the whole text's gradient through those zeros, plus the mean of the block's own.
+        """
+        dtype, (size, vocab_size) = self.network.config.dtype, probs.shape
+        if not self.pools_gradient:
+            return project(probs, self.table, dtype), jnp.zeros((1, self.table.shape[1]))
+        zeros, probs = _pooled(probs, self.table), jax.lax.stop_gradient(probs)
+        if size == 1 or vocab_size <= DENSE_UP_TO:
+            return project(probs, self.table, dtype) + zeros / size, zeros
+        # This is exact for a draw, and an approximation for a distribution.
+        tokens, weights = jax.vmap(top_k, (0, None))(probs, _TOKENS_READ)
+        weights /= weights.sum(axis=1, keepdims=True) + 1e-30
+        return (weights[..., None] * self.table[tokens]).sum(axis=1) + zeros / size, zeros
+
+
+@jax.custom_vjp
+def _pooled(probs: Float[Array, "block vocab"], table: Array) -> Float[Array, "1 width"]:
+    """Zeros, with the derivative of the sum of the block's embeddings: one row's arithmetic."""
+    return jnp.zeros((1, table.shape[1]))
+
+
+def _pull_back(inputs: tuple[Array, Array], gradient: Float[Array, "1 width"]) -> tuple:
+    probs, table = inputs
+    return jnp.broadcast_to(times_rows(gradient, table, table.dtype.name), probs.shape), None
+
+
+_pooled.defvjp(lambda *inputs: (_pooled(*inputs), inputs), _pull_back)
 
 
 def score_block(draft: Draft) -> Float[Array, ""]:
     """Scores the block alone, with no special tokens, as the SSD-LM authors' code does."""
     reader = draft.params
-    block = reader.embed(draft.probs)
-    return reader.goal.score(reader.network(block, draft.probs.any(axis=1)))
+    block, _ = reader.embed(draft.probs)
+    return reader.goal.score(reader.network(block, _has_token(draft.probs)))
 
 
 def score_in_context(draft: Draft) -> Float[Array, ""]:
     """Scores the context and the block as one text, inside the encoder's wrapping."""
     reader, size = draft.params, len(draft.probs)
     before, token_type, after = reader.wrapping
-    block = reader.embed(draft.probs)
-    text = jnp.vstack([reader.table[draft.context], block]) + token_type[None]
-    if reader.pools_gradient:
-        # One position's gradient is mostly noise. This adds zero to the text, and so adds the
-        # gradient of all its positions to each of the block's.
-        text += (block - jax.lax.stop_gradient(block)).sum(axis=0, keepdims=True)
+    block, zeros = reader.embed(draft.probs)
+    text = jnp.vstack([reader.table[draft.context], block]) + token_type[None] + zeros
 
     room = reader.network.config.max_length - size - len(before) - len(after)
     place = jnp.arange(len(draft.context))
     seen = (place < draft.context_length) & (place >= draft.context_length - room)
     seen &= (place > 0) | (draft.context != reader.start_id)  # `before` replaces the start token
-    seen = jnp.append(seen, draft.probs.any(axis=1))  # a draw has no tokens past its end
+    seen = jnp.append(seen, _has_token(draft.probs))
     present = jnp.pad(seen, (len(before), len(after)), constant_values=True)
     return reader.goal.score(reader.network(jnp.vstack([before, text, after]), present))
+
+
+def _has_token(probs: Float[Array, "block vocab"]) -> Bool[Array, " block"]:
+    """A draw has no tokens past its end."""
+    return jax.lax.stop_gradient(probs).max(axis=1) > 0
