@@ -6,6 +6,7 @@ The labels are negative and positive, which half of the unguided samples have, a
 have. Run it on an idle machine. The same command goes on where it stopped.
 """
 
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,7 @@ from ssd_jax.cli import common
 from ssd_jax.data.prompts import read_prompts
 from ssd_jax.evaluation.entries import Entry
 from ssd_jax.evaluation.sweeps import Point, run_sweep
+from ssd_jax.guidance.encoders import reader
 
 TOPIC = "This text is about the price."
 TOPIC_GUIDE, TOPIC_JUDGE = "cross-encoder/nli-MiniLM2-L6-H768", "FacebookAI/roberta-large-mnli"
@@ -44,7 +46,11 @@ def main() -> None:
     parser.add_argument("--best_of", type=int, nargs="*", default=[8])
     labels = [*reviews.LABELS, "topic"]
     parser.add_argument("--labels", nargs="+", choices=labels, default=labels)
+    parser.add_argument("--only", choices=["unguided", "defaults", "gradient alone"])
+    parser.add_argument("--dense", action="store_true", help="the guide reads the whole vocabulary")
     args = parser.parse_args()
+    if args.dense:
+        reader.DENSE_UP_TO = sys.maxsize
 
     data = reviews.read(args.reviews)
     model = model_of(reviews.train(data, args.workdir))
@@ -57,10 +63,12 @@ def main() -> None:
         seed = len(labels) * args.seed + labels.index(name)
         shared = {"length": LENGTH, "num_samples": args.num_samples, "seed": seed}
         points = [
-            Point(title, model, shared | own) for title, own in ways(steering, label, args.best_of)
+            Point(title, model, shared | own)
+            for title, own in ways(steering, label, args.best_of)
+            if args.only in (None, title.get("model"))
         ]
         prompts = [Entry("", each.text, label=label) for each in read_prompts(args.prompts)]
-        about = shared | {"best_of": args.best_of}
+        about = shared | {"best_of": args.best_of, "dense": args.dense}
         print(name, run_sweep(args.workdir / name, about, points, prompts, evaluator), sep="\n")
 
 

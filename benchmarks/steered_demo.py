@@ -10,9 +10,6 @@ import time
 from pathlib import Path
 from typing import Any
 
-import jax
-import numpy as np
-from scipy import special, stats
 from tabulate import tabulate
 
 import ssd_jax
@@ -20,15 +17,12 @@ from benchmarks import e2e
 from benchmarks.reviews import GUIDE, LABELS
 from ssd_jax.cli import common
 from ssd_jax.extend import DefaultRule
-from ssd_jax.guidance.encoders import reader
 from ssd_jax.utils.timing import clock_without_compiling
 
 PROMPTS = ("The Eagle is", "", "Near the river,", "The food at Zizzi", "There is a", "Aromi has")
-_AS_IF_LARGE = "Gradient alone, read as a large vocabulary is"
 SETTINGS: dict[str, dict[str, Any]] = {
     "Defaults": {},
     "Gradient alone": {"rule": DefaultRule(draws=0)},
-    _AS_IF_LARGE: {"rule": DefaultRule(draws=0)},
 }
 
 
@@ -53,9 +47,6 @@ def main() -> None:
     unguided = lm.generate(PROMPTS, num_samples=args.num_samples)
     lines = [f"Unguided\t\t{x.prompt}{x.text}\n" for x in unguided]
     for name, settings in SETTINGS.items():
-        if name == _AS_IF_LARGE:
-            reader.DENSE_UP_TO = 0
-            jax.clear_caches()
         for label in LABELS:
             guides = [classifier.guide(label, **settings)]
             with clock_without_compiling() as clock:
@@ -66,15 +57,17 @@ def main() -> None:
                 seconds = (clock() - began) / len(samples)
             texts = [each.prompt + each.text for each in samples]
             passes = seconds / seconds_per_pass(classifier, texts)
-            passed = 100 * np.mean([each.info["passed"] for each in samples])
-            odds = special.logit(np.exp([each.info["scores"]["guide_1"] for each in samples]))
+            passed = 100 * sum(each.info["passed"] for each in samples) / len(samples)
             known = e2e.known_4grams(samples, args.trainset)
-            spread = f"{odds.mean():.2f} ± {stats.sem(odds):.2f}"
-            rows.append([name, label, passed, spread, known, seconds, passes])
+            rows.append([name, label, passed, known, seconds, passes])
             lines += [f"{name}\t{label}\t{text}\n" for text in texts]
     headers = [
-        *("", "Label", "Passed, %", "Log odds", "Known 4-grams, %"),
-        *("Seconds a sample", "In classifier passes"),
+        "",
+        "Label",
+        "Passed, %",
+        "Known 4-grams, %",
+        "Seconds a sample",
+        "In classifier passes",
     ]
     print(tabulate(rows, headers, "github", floatfmt=".2f"))
     if args.output:

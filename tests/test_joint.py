@@ -214,18 +214,3 @@ def test_more_draws_give_a_higher_score_and_keep_the_constraints(model, shallow_
     assert all(x.info["attempts"] == 1 and "a" not in x.text.split() for x in few + many)
     scores = [[x.info["scores"]["guide_1"] for x in each] for each in (many, few)]
     assert stats.mannwhitneyu(*scores, alternative="greater").pvalue < 0.01
-
-
-@pytest.mark.parametrize("gradients", [1, 3])
-def test_only_a_blocks_first_draws_take_a_gradient(model, shallow_classifier, gradients):
-    taken = []
-
-    class Counting(extend.DefaultRule):
-        def direction(self, gradient, probs):
-            jax.debug.callback(lambda _: taken.append(1), gradient)
-            return super().direction(gradient, probs)
-
-    rule = Counting(draws=12, gradients=gradients)
-    guide = ssd_jax.Classifier(shallow_classifier).guide(1, rule=rule, confidence=0.999999)
-    model.generate(guides=[guide], max_new_tokens=4, stop_at_end=False)
-    assert len(taken) == gradients

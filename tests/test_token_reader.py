@@ -37,6 +37,10 @@ def read(reader, probs):
     )
 
 
+def assert_close(found, wanted):
+    np.testing.assert_allclose(found, wanted, atol=1e-4 * np.abs(wanted).max())
+
+
 def spread_over(count, size, block=BLOCK):
     rng, probs = np.random.default_rng(count), np.zeros((block, size), np.float32)
     for row in probs:
@@ -44,25 +48,35 @@ def spread_over(count, size, block=BLOCK):
     return probs
 
 
-@pytest.mark.parametrize(
-    "size, count, block", [(50, 50, BLOCK), (LARGE, 1, BLOCK), (LARGE, 16, BLOCK), (LARGE, 900, 1)]
-)
-def test_a_pooled_gradient_is_the_sum_of_the_positions_plus_their_mean(network, size, count, block):
+@pytest.mark.parametrize("size, count, block", [(50, 50, BLOCK), (LARGE, 900, 1)])
+def test_a_pooled_gradient_adds_the_sum_of_the_positions(network, size, count, block):
     probs = spread_over(count, size, block)
     value, own = read(reader_of(network, size, False), probs)
     found, pooled = read(reader_of(network, size, True), probs)
     np.testing.assert_allclose(found, value, atol=1e-6)
-    wanted = np.tile(own.sum(axis=0) + own.mean(axis=0), (block, 1))
-    np.testing.assert_allclose(pooled, wanted, atol=1e-4 * np.abs(wanted).max())
+    assert_close(pooled, own + own.sum(axis=0, keepdims=True))
+
+
+def test_a_draw_from_a_large_vocabulary_gets_the_exact_score_and_mean_gradient(network):
+    probs = spread_over(1, LARGE)
+    probs[-1] = 0  # past the text's end
+    value, own = read(reader_of(network, LARGE, False), probs)
+    found, pooled = read(reader_of(network, LARGE, True), probs)
+    np.testing.assert_allclose(found, value, atol=1e-6)
+    assert_close(pooled.mean(axis=0), own.mean(axis=0) + own.sum(axis=0))
 
 
 def test_of_a_large_vocabulary_a_pooling_reader_reads_the_likeliest_tokens(network):
-    probs = spread_over(40, LARGE)
-    kept = np.where(probs >= np.sort(probs)[:, [-16]], probs, 0)
+    probs = spread_over(200, LARGE)
+    kept = np.where(probs >= np.sort(probs)[:, [-64]], probs, 0)
+    kept /= (share := kept.sum(axis=1, keepdims=True))
     exact = reader_of(network, LARGE, False)
-    wanted, _ = read(exact, kept / kept.sum(axis=1, keepdims=True))
+    (wanted, own), (found, pooled) = read(exact, kept), read(reader_of(network, LARGE, True), probs)
     assert abs(wanted - read(exact, probs)[0]) > 1e-4
-    np.testing.assert_allclose(read(reader_of(network, LARGE, True), probs)[0], wanted, atol=1e-6)
+    np.testing.assert_allclose(found, wanted, atol=1e-6)
+    own = np.asarray(own)
+    centred = (own - (kept * own).sum(axis=1, keepdims=True)) / share
+    assert_close(pooled, own.sum(axis=0) + own.mean(axis=0) + (kept > 0) * centred)
 
 
 @pytest.mark.parametrize("length", [7, 30])  # the second is padded

@@ -28,9 +28,9 @@ from ssd_jax.families.registry import network_template
 from ssd_jax.families.simplex.fast import FastSampler, fast_settings
 from ssd_jax.families.simplex.joint import JointSampler
 from ssd_jax.families.simplex.sampler import SimplexSampler
-from ssd_jax.guidance.encoders.reader import LabelGoal, TokenReader, Wrapping, score_block
+from ssd_jax.guidance.encoders.reader import LabelGoal, TokenReader, Wrapping, score_in_context
 from ssd_jax.guidance.gradient import BoundGuide, LogitGuidance, first_states
-from ssd_jax.guidance.guide import spec_of
+from ssd_jax.guidance.guide import Draft, spec_of
 from ssd_jax.guidance.rules import DefaultRule, Rule
 from ssd_jax.nn.few_positions import for_input_gradients
 from ssd_jax.nn.padding import bucket, close_bucket
@@ -91,6 +91,11 @@ def _sampler(setting: Setting, kind: str) -> tuple[Sampler, Context]:
     return jax.device_put(sampler), Context(tokens, jnp.full(setting.batch, CONTEXT))
 
 
+def _score_without_context(draft: Draft) -> Any:
+    """The default reading of a text, on as much text as the baseline's classifier reads."""
+    return score_in_context(draft._replace(context=draft.context[:0]))
+
+
 def _guidance(setting: Setting, decoder: Diffusion, guide: str) -> tuple[Guidance, Any]:
     """A classifier that reads the block alone and gives a gradient at every step, and its state."""
     rule = Rule() if guide == "exact" else DefaultRule(gradients=decoder.steps, unguided_share=0.0)
@@ -104,7 +109,7 @@ def _guidance(setting: Setting, decoder: Diffusion, guide: str) -> tuple[Guidanc
     table = network.word_table[...]
     wrapping, network = Wrapping(table[:0], table[0], table[:0]), for_input_gradients(network)
     reader = TokenReader(network, table, wrapping, 0, goal, rule.pools_positions)
-    spec = spec_of(ssd_jax.Guide(score_block, params=reader, rule=rule))
+    spec = spec_of(ssd_jax.Guide(_score_without_context, params=reader, rule=rule))
     bound = BoundGuide.for_logits(spec, None, decoder).replace(trims_context=False)
     states = first_states([spec], setting.batch, (BLOCK, shape.vocab))
     return jax.device_put((LogitGuidance((bound,)), states))

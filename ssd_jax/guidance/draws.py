@@ -1,7 +1,7 @@
 """Guidance under the joint projection, where a draw is text that a classifier can read.
 
-So the pass that gives a gradient also gives a score. A step draws its block several times,
-shifted by the gradients at the block's first draws, and keeps the draw that scores best.
+So the pass that gives a gradient also gives a score. A step draws its block several times, each
+time shifted by the gradients at the draws before, and keeps the draw that scores best.
 """
 
 import functools
@@ -90,11 +90,10 @@ class DrawGuidance(struct.PyTreeNode):
             text = self._until_end(tokens)
             is_known = (text == self._until_end(best.tokens)).all(1) & (step.number + number > 0)
             is_read = is_wanted(number, best) & ~is_known
-            # Later gradients point much as the first ones do, and each doubles the cost of a pass.
-            is_early = (step.number == 0) & (number < rule["gradients"])
-            read = functools.partial(_read, prediction.time, is_early)
             readings = tuple(
-                on_due_rows(x, functools.partial(read, x), text, context, y, is_read, 1)
+                on_due_rows(
+                    x, functools.partial(_read, x, prediction.time), text, context, y, is_read, 1
+                )
                 for x, y in zip(self.guides, readings, strict=True)
             )
             log_probs, entropies = _log_probs(prediction, tokens)
@@ -149,8 +148,7 @@ class DrawGuidance(struct.PyTreeNode):
 
 
 def _numbers(guide: BoundGuide) -> dict[str, Any]:
-    names = "draws", "gradients", "margin", "fluency", "ending"
-    return {name: getattr(guide.rule, name) for name in names}
+    return {name: getattr(guide.rule, name) for name in ("draws", "margin", "fluency", "ending")}
 
 
 def _log_odds(log_prob: Float[ArrayLike, "*any"]) -> Float[Array, "*any"]:
@@ -179,9 +177,8 @@ def _log_probs(
 
 
 def _read(
-    time: Float[Array, ""],
-    takes_gradient: Bool[Array, ""],
     guide: BoundGuide,
+    time: Float[Array, ""],
     tokens: Int[Array, " block"],
     context: Context,
     before: Reading,
@@ -202,5 +199,4 @@ def _read(
 
     # A guide at its aim rests, and so needs no backward pass.
     rests = _log_odds(value) >= _aim(guide)
-    is_due = ~rests & takes_gradient
-    return Reading(value, jax.lax.cond(is_due, direction, lambda: before.direction * ~rests))
+    return Reading(value, jax.lax.cond(rests, lambda: jnp.zeros_like(before.direction), direction))

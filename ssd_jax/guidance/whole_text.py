@@ -63,7 +63,7 @@ class WholeTextScore:
         total: Any = 0.0
         for spec in self._specs:
             own = np.asarray(_gradient(*self._arguments(spec, text)))
-            # In an encoder, one position's gradient is mostly noise, so each also gets their sum.
+            # An encoder's is pooled here, since a pooling reader may drop each position's own.
             total += own + own.sum(axis=0) if spec.text_score and spec.reads_context else own
         return total
 

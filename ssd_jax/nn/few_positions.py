@@ -74,7 +74,9 @@ def _linears(network: Any, within: type[nnx.Module]) -> list[tuple[nnx.Module, s
 
 class _TransposedLinear(nnx.Module):
     def __init__(self, linear: nnx.Linear) -> None:
-        self.rows, self.bias = nnx.Param(linear.kernel.get_value().T), linear.bias
+        with jax.ensure_compile_time_eval():  # since a copy outlives any trace
+            rows = linear.kernel.get_value().T
+        self.rows, self.bias = nnx.Param(rows), linear.bias
 
     def __call__(self, x: Float[Array, "*lead inputs"]) -> Float[Array, "*lead outputs"]:
         y = self.product(x.reshape(-1, x.shape[-1]))
@@ -104,7 +106,7 @@ def _product(x: Float[Array, "length n"], rows: Float[Array, "m n"]) -> Float[Ar
 
 # Several texts at once have too many positions to gain, but the stored layout still suits them.
 _product_of_texts = jax.custom_batching.custom_vmap(_product)
-_product_of_texts.def_vmap(lambda _, __, x, rows: (x @ rows.T, True))
+_product_of_texts.def_vmap(lambda _, __, x, rows: (x @ rows.mT, True))
 
 
 @jax.custom_vjp

@@ -13,7 +13,7 @@ from ssd_jax.nn.layers import project, times_rows
 from ssd_jax.nn.text_models import TextEncoder
 from ssd_jax.nn.top_p import top_k
 
-_TOKENS_READ = 16  # at each position, of a large vocabulary
+_TOKENS_READ = 64  # at each position, of a large vocabulary. With 16, steering was weaker.
 
 
 class LabelGoal(struct.PyTreeNode):
@@ -68,18 +68,28 @@ class TokenReader(struct.PyTreeNode):
         """The block's embeddings, and zeros to add at every position of the text.
 
         One position's gradient is mostly noise. If the reader pools, each position of the block
-        gets the whole text's gradient through those zeros, plus the mean of the block's own.
+        also gets the whole text's gradient, through those zeros.
         """
-        dtype, (size, vocab_size) = self.network.config.dtype, probs.shape
-        if not self.pools_gradient:
-            return project(probs, self.table, dtype), jnp.zeros((1, self.table.shape[1]))
-        zeros, probs = _pooled(probs, self.table), jax.lax.stop_gradient(probs)
-        if size == 1 or vocab_size <= DENSE_UP_TO:
-            return project(probs, self.table, dtype) + zeros / size, zeros
-        # This is exact for a draw, and an approximation for a distribution.
-        tokens, weights = jax.vmap(top_k, (0, None))(probs, _TOKENS_READ)
-        weights /= weights.sum(axis=1, keepdims=True) + 1e-30
-        return (weights[..., None] * self.table[tokens]).sum(axis=1) + zeros / size, zeros
+        size, vocab_size = probs.shape
+        if self.pools_gradient and size > 1 and vocab_size > DENSE_UP_TO:
+            return self._embed_likeliest(probs)
+        block = project(probs, self.table, self.network.config.dtype)
+        zeros = (block - jax.lax.stop_gradient(block)).sum(axis=0, keepdims=True)
+        return block, zeros if self.pools_gradient else jnp.zeros_like(zeros)
+
+    def _embed_likeliest(
+        self, probs: Float[Array, "block vocab"]
+    ) -> tuple[Float[Array, "block width"], Float[Array, "1 width"]]:
+        """An approximation with no product of the block and the table. For a draw it is exact.
+
+        The other tokens get the mean of the positions' own gradients, in place of their own.
+        """
+        tokens, _ = jax.vmap(top_k, (0, None))(jax.lax.stop_gradient(probs), _TOKENS_READ)
+        weights = jnp.take_along_axis(probs, tokens, axis=1)
+        weights = jnp.where(weights > 0, weights, 0)  # so that a draw's zeros are all alike
+        weights /= weights.sum(axis=1, keepdims=True).clip(1e-6)
+        zeros = _pooled(probs, self.table)
+        return (weights[..., None] * self.table[tokens]).sum(axis=1) + zeros / len(probs), zeros
 
 
 @jax.custom_vjp
@@ -99,8 +109,8 @@ _pooled.defvjp(lambda *inputs: (_pooled(*inputs), inputs), _pull_back)
 def score_block(draft: Draft) -> Float[Array, ""]:
     """Scores the block alone, with no special tokens, as the SSD-LM authors' code does."""
     reader = draft.params
-    block, _ = reader.embed(draft.probs)
-    return reader.goal.score(reader.network(block, _has_token(draft.probs)))
+    block = project(draft.probs, reader.table, reader.network.config.dtype)
+    return reader.goal.score(reader.network(block, draft.probs.any(axis=1)))
 
 
 def score_in_context(draft: Draft) -> Float[Array, ""]:
