@@ -11,6 +11,7 @@ import ssd_jax
 from ssd_jax.storage.checksums import joint_checksum
 
 FIT = "import json, sys, ssd_jax; ssd_jax.fit(json.loads(sys.argv[1]), sys.argv[2])"
+CONFIG_FILE = "import ml_collections\ndef get_config(): return ml_collections.ConfigDict({!r})"
 WITHOUT_GATHERING = """
 from ssd_jax.cli.train import main
 from ssd_jax.training import fit, loop
@@ -65,7 +66,7 @@ def test_sharded_layers_train_as_whole_ones_and_a_damaged_shard_is_passed_over(t
 def test_the_command_never_gathers_a_sharded_model(tmp_path):
     config = run_config(train={"steps": 2, "shard_weights": True})
     del config["train"]["eval_samples"]
-    (file := tmp_path / "config.py").write_text(f"def get_config(): return {config!r}")
+    (file := tmp_path / "config.py").write_text(CONFIG_FILE.format(config))
     on_devices(2, WITHOUT_GATHERING, f"--config={file}", f"--workdir={tmp_path / 'run'}")
     assert column(tmp_path / "run", "step")[-1] == 2
 
