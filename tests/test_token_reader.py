@@ -9,7 +9,7 @@ from flax import nnx
 from ssd_jax.config.sections import DENSE_UP_TO, ModelConfig
 from ssd_jax.guidance.encoders.reader import LabelGoal, TokenReader, Wrapping, score_in_context
 from ssd_jax.guidance.guide import Draft
-from ssd_jax.nn.few_positions import for_few_positions, for_input_gradients
+from ssd_jax.nn.few_positions import for_input_gradients
 from ssd_jax.nn.text_models import SequenceClassifier
 
 LARGE, BLOCK = DENSE_UP_TO + 77, 5
@@ -89,14 +89,3 @@ def test_the_copy_for_gradients_gives_the_same_numbers(network, length):
     found, wanted = gradient(for_input_gradients(network), x), gradient(network, x)
     for mine, theirs in zip(found, wanted, strict=True):
         np.testing.assert_allclose(mine, theirs, atol=1e-5)
-
-
-@pytest.mark.parametrize("positions, is_copied", [(8, True), (100, True), (200, False)])
-def test_a_wide_networks_copy_gives_the_same_numbers(positions, is_copied):
-    config = ModelConfig(layers=1, width=512, heads=2, mlp_width=64)
-    network = SequenceClassifier(config, 10, 2, "tanh", nnx.Rngs(0))
-    copy = for_few_positions(network, positions)
-    assert (copy is not network) == (is_copied and jax.default_backend() == "cpu")
-    x, present = np.random.default_rng(0).normal(size=(6, 512)), jnp.ones(6, bool)
-    found, wanted = (jax.jit(lambda net: net(x, present))(each) for each in (copy, network))
-    np.testing.assert_allclose(found, wanted, atol=1e-5)

@@ -32,7 +32,7 @@ from ssd_jax.guidance.encoders.reader import LabelGoal, TokenReader, Wrapping, s
 from ssd_jax.guidance.gradient import BoundGuide, LogitGuidance, first_states
 from ssd_jax.guidance.guide import Draft, spec_of
 from ssd_jax.guidance.rules import DefaultRule, Rule
-from ssd_jax.nn.few_positions import for_few_positions, for_input_gradients
+from ssd_jax.nn.few_positions import for_input_gradients
 from ssd_jax.nn.padding import bucket, close_bucket
 from ssd_jax.nn.precision import with_matrices_as
 from ssd_jax.nn.text_models import SequenceClassifier
@@ -85,7 +85,7 @@ def _sampler(setting: Setting, kind: str) -> tuple[Sampler, Context]:
         config = updated(config, {"diffusion": {"next_token_weight": 1, "joint_projection": True}})
         settings, sampler_class = updated(settings, {"steps": 8, "tolerance": 0}), JointSampler
     network = _random_network(network_template(config, vocab), setting.dtype)
-    sampler = sampler_class.create(for_few_positions(network, setting.batch * BLOCK), settings)
+    sampler = sampler_class.create(network, settings)
     capacity = bucket(CONTEXT) if sampler.caches_context else close_bucket(CONTEXT)  # as in a batch
     tokens = jax.random.randint(jax.random.key(0), (setting.batch, capacity), 0, network.vocab_size)
     return jax.device_put(sampler), Context(tokens, jnp.full(setting.batch, CONTEXT))

@@ -17,8 +17,6 @@ from ssd_jax.nn.transformer import Layer
 from ssd_jax.utils import backend
 
 _FEW_POSITIONS = 56  # over all of a device's rows
-# For up to so many, wide matrices still gain from being stored transposed, but stay on the right.
-_SOME_POSITIONS, _WIDE = 128, 512
 _TILE = 16  # positions, in whole multiples of which a product is a fifth quicker
 _MOST_WEIGHTS = 2**28  # of a network that is worth keeping twice
 
@@ -31,17 +29,14 @@ def for_few_positions(network: Any, positions: int, within: type[nnx.Module] = L
     Only the linear maps `within` modules of that kind change. Making a copy takes longer than
     writing a sample, so later requests reuse it.
     """
-    if positions > _SOME_POSITIONS or not _is_worth_copying(network):
+    if positions > _FEW_POSITIONS or not _is_worth_copying(network):
         return network
     weights, structure = jax.tree.flatten(network)
-    is_few = positions <= _FEW_POSITIONS
-    if (key := (is_few, structure, *map(id, weights))) in _copies:
+    if (key := (structure, *map(id, weights))) in _copies:
         return _copies[key]
-    if not (is_few or any(x.ndim == 2 and min(x.shape) >= _WIDE for x in weights)):
-        return network
     copy = nnx.clone(network)
     for parent, name, linear in (linears := _linears(copy, within)):
-        setattr(parent, name, _TransposedLinear(linear, is_few))
+        setattr(parent, name, _TransposedLinear(linear))
         weakref.finalize(linear.kernel.get_value(), _copies.pop, key, None)
     return _copies.setdefault(key, copy) if linears else network
 
@@ -78,10 +73,10 @@ def _linears(network: Any, within: type[nnx.Module]) -> list[tuple[nnx.Module, s
 
 
 class _TransposedLinear(nnx.Module):
-    def __init__(self, linear: nnx.Linear, is_on_left: bool = True) -> None:
+    def __init__(self, linear: nnx.Linear) -> None:
         with jax.ensure_compile_time_eval():  # since a copy outlives any trace
             rows = linear.kernel.get_value().T
-        self.rows, self.bias, self.is_on_left = nnx.Param(rows), linear.bias, is_on_left
+        self.rows, self.bias = nnx.Param(rows), linear.bias
 
     def __call__(self, x: Float[Array, "*lead inputs"]) -> Float[Array, "*lead outputs"]:
         y = self.product(x.reshape(-1, x.shape[-1]))
@@ -89,7 +84,7 @@ class _TransposedLinear(nnx.Module):
         return y.reshape(*x.shape[:-1], -1)
 
     def product(self, x: Float[Array, "length inputs"]) -> Float[Array, "length outputs"]:
-        return _product(x, self.rows[...]) if self.is_on_left else x @ self.rows[...].T
+        return _product(x, self.rows[...])
 
 
 class _TwoWayLinear(_TransposedLinear):
