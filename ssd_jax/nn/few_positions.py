@@ -29,9 +29,11 @@ def for_few_positions(network: Any, positions: int, within: type[nnx.Module] = L
     Only the linear maps `within` modules of that kind change. Making a copy takes longer than
     writing a sample, so later requests reuse it.
     """
-    if positions > _FEW_POSITIONS or not _is_worth_copying(network):
+    if positions > _FEW_POSITIONS:
         return network
     weights, structure = jax.tree.flatten(network)
+    if not _is_worth_copying(weights):
+        return network
     if (key := (structure, *map(id, weights))) in _copies:
         return _copies[key]
     copy = nnx.clone(network)
@@ -43,7 +45,7 @@ def for_few_positions(network: Any, positions: int, within: type[nnx.Module] = L
 
 def for_input_gradients(network: Any) -> Any:
     """A copy of a frozen network whose backward pass is quick too. Its caller keeps it."""
-    if not _is_worth_copying(network):
+    if not _is_worth_copying(jax.tree.leaves(network)):
         return network
     copy = nnx.clone(network)
     for parent, name, linear in _linears(copy, Layer):
@@ -51,8 +53,7 @@ def for_input_gradients(network: Any) -> Any:
     return copy
 
 
-def _is_worth_copying(network: Any) -> bool:
-    weights = jax.tree.leaves(network)
+def _is_worth_copying(weights: list[Array]) -> bool:
     return (
         backend.platform() == "cpu"
         and not any(isinstance(x, jax.core.Tracer) or x.dtype != "float32" for x in weights)

@@ -62,7 +62,10 @@ class TokenReader(struct.PyTreeNode):
     goal: Goal
     pools_gradient: bool = struct.field(pytree_node=False, default=False)
 
-    def embed(
+    def embed(self, probs: Float[Array, "block vocab"]) -> Float[Array, "block width"]:
+        return project(probs, self.table, self.network.config.dtype)
+
+    def embed_in_text(
         self, probs: Float[Array, "block vocab"]
     ) -> tuple[Float[Array, "block width"], Float[Array, "1 width"]]:
         """The block's embeddings, and zeros to add at every position of the text.
@@ -73,7 +76,7 @@ class TokenReader(struct.PyTreeNode):
         size, vocab_size = probs.shape
         if self.pools_gradient and size > 1 and vocab_size > DENSE_UP_TO:
             return self._embed_likeliest(probs)
-        block = project(probs, self.table, self.network.config.dtype)
+        block = self.embed(probs)
         zeros = (block - jax.lax.stop_gradient(block)).sum(axis=0, keepdims=True)
         return block, zeros if self.pools_gradient else jnp.zeros_like(zeros)
 
@@ -109,7 +112,7 @@ _pooled.defvjp(lambda *inputs: (_pooled(*inputs), inputs), _pull_back)
 def score_block(draft: Draft) -> Float[Array, ""]:
     """Scores the block alone, with no special tokens, as the SSD-LM authors' code does."""
     reader = draft.params
-    block = project(draft.probs, reader.table, reader.network.config.dtype)
+    block = reader.embed(draft.probs)
     return reader.goal.score(reader.network(block, draft.probs.any(axis=1)))
 
 
@@ -117,18 +120,13 @@ def score_in_context(draft: Draft) -> Float[Array, ""]:
     """Scores the context and the block as one text, inside the encoder's wrapping."""
     reader, size = draft.params, len(draft.probs)
     before, token_type, after = reader.wrapping
-    block, zeros = reader.embed(draft.probs)
+    block, zeros = reader.embed_in_text(draft.probs)
     text = jnp.vstack([reader.table[draft.context], block]) + token_type[None] + zeros
 
     room = reader.network.config.max_length - size - len(before) - len(after)
     place = jnp.arange(len(draft.context))
     seen = (place < draft.context_length) & (place >= draft.context_length - room)
     seen &= (place > 0) | (draft.context != reader.start_id)  # `before` replaces the start token
-    seen = jnp.append(seen, _has_token(draft.probs))
+    seen = jnp.append(seen, draft.probs.any(axis=1))  # a draw has no tokens past its end
     present = jnp.pad(seen, (len(before), len(after)), constant_values=True)
     return reader.goal.score(reader.network(jnp.vstack([before, text, after]), present))
-
-
-def _has_token(probs: Float[Array, "block vocab"]) -> Bool[Array, " block"]:
-    """A draw has no tokens past its end."""
-    return jax.lax.stop_gradient(probs).max(axis=1) > 0
